@@ -1,0 +1,25 @@
+"""The package's error and warning types, and the argument checks that raise them."""
+
+import math
+from typing import Any, get_args
+
+
+class ActPRMError(ValueError):
+    """A mistake in a user's input. The message names the cause and, where there is one, a fix."""
+
+
+class ActPRMWarning(UserWarning):
+    """The work goes on, but more slowly or less usefully than the user may expect."""
+
+
+def check_range(name: str, value: float | None, low: float, high: float = math.inf) -> None:
+    """Refuse a value that is not finite or lies outside ``[low, high]``. ``None`` passes."""
+    if value is not None and not (low <= value <= high and math.isfinite(value)):
+        wanted = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+        raise ActPRMError(f"{name} must be {wanted}, not {value}")
+
+
+def check_choice(name: str, value: object, literal: Any) -> None:
+    """Refuse a value that the ``Literal`` type does not list."""
+    if value not in get_args(literal):
+        raise ActPRMError(f"{name} must be one of {', '.join(get_args(literal))}, not {value!r}")

@@ -1,0 +1,25 @@
+"""Conversations, replies and logs. Nothing here knows of tensors or models."""
+
+from torchrl_actprm.data.context import Context
+from torchrl_actprm.data.conversation import Conversation, Episode, Message, ToolCall
+from torchrl_actprm.data.logs import read_logs, write_logs
+from torchrl_actprm.data.reply import Candidates, Reply, Thought
+from torchrl_actprm.data.splits import split_by_task, successful
+from torchrl_actprm.data.worked_examples import WorkedExample, read_examples
+
+__all__ = [
+    "Candidates",
+    "Context",
+    "Conversation",
+    "Episode",
+    "Message",
+    "Reply",
+    "Thought",
+    "ToolCall",
+    "WorkedExample",
+    "read_examples",
+    "read_logs",
+    "split_by_task",
+    "successful",
+    "write_logs",
+]

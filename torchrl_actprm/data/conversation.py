@@ -1,0 +1,114 @@
+"""What was said and done.
+
+Everything here is immutable and hashable, so a TensorDict carries it by reference. JSON values
+are held as text for the same reason.
+"""
+
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Literal
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call of a tool. ``arguments`` is JSON text, exactly as it was logged."""
+
+    name: str
+    arguments: str = "{}"
+    _: KW_ONLY
+    id: str | None = None
+
+
+@dataclass(frozen=True)
+class Message:
+    """One message. Every assistant message is an action: its calls, or else its content.
+
+    Args:
+        role: who speaks.
+        content: the text. Beside tool calls it is narration, which is no part of the action.
+        thought: the reasoning before an action.
+        tool_calls: the calls that an assistant makes.
+        tool_call_id: the call that a tool message answers.
+        extra: the log's other fields as a JSON object, kept only to be written back.
+
+    Examples:
+        >>> logged = Message("assistant", "Let me look.", tool_calls=(ToolCall("search"),))
+        >>> logged.action().content is None
+        True
+    """
+
+    role: Role
+    content: str | None = None
+    _: KW_ONLY
+    thought: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    extra: str = field(default="{}", repr=False)
+
+    def action(self, *, thought: str | None = None) -> "Message":
+        """The action alone, without narration, and with ``thought`` as its only reasoning."""
+        return replace(self, content=None if self.tool_calls else self.content, thought=thought)
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether the message has neither a call nor any text."""
+        return not self.tool_calls and not (self.content or "").strip()
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """An agent's observation: everything up to the point where it must act.
+
+    Args:
+        messages: oldest first. The *task* is everything up to the first user message, inclusive.
+            A conversation without messages marks an env row that has nothing left to play.
+        tools: one JSON schema a tool, as text.
+        admissible: the actions that the env accepts now, where it can list them.
+    """
+
+    messages: tuple[Message, ...] = ()
+    _: KW_ONLY
+    tools: tuple[str, ...] = ()
+    admissible: tuple[Message, ...] = ()
+
+    def extended(self, *messages: Message) -> "Conversation":
+        """This conversation, followed by ``messages``."""
+        return replace(self, messages=self.messages + messages)
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A logged episode.
+
+    Args:
+        messages: the whole episode, oldest first.
+        tools: one JSON schema a tool, as text.
+        id: names the episode in messages.
+        task_id: episodes with one task id always fall on the same side of a split.
+        reward: the outcome, where it was recorded. Above 0 is a success.
+        extra: the log's other fields as a JSON object, kept only to be written back.
+    """
+
+    messages: tuple[Message, ...]
+    _: KW_ONLY
+    tools: tuple[str, ...] = ()
+    id: str | int | None = None
+    task_id: str | int | None = None
+    reward: float | None = None
+    extra: str = field(default="{}", repr=False)
+
+    @property
+    def action_indices(self) -> list[int]:
+        """Where in ``messages`` the actions are."""
+        return [i for i, message in enumerate(self.messages) if message.role == "assistant"]
+
+
+def task_length(messages: tuple[Message, ...]) -> int:
+    """How many of the first messages state the task."""
+    for index, message in enumerate(messages):
+        if message.role == "user":
+            return index + 1
+        if message.tool_calls:  # The agent set to work unasked, so the system prompt is the task.
+            break
+    return next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))

@@ -1,0 +1,55 @@
+"""Which episodes to learn from. No task is ever on both sides of a split."""
+
+from collections.abc import Sequence
+
+from torchrl_actprm._errors import ActPRMError, check_range
+from torchrl_actprm._seeds import derive_seed
+from torchrl_actprm.data.conversation import Episode
+
+
+def successful(episodes: Sequence[Episode]) -> list[Episode]:
+    """The episodes with a reward above 0, and those that record none."""
+    return [episode for episode in episodes if episode.reward is None or episode.reward > 0]
+
+
+def task_of(episode: Episode) -> str:
+    """The task id or, without one, what was said before the first action that answers a user."""
+    if episode.task_id is not None:
+        return str(episode.task_id)
+    opening: list[tuple[str, str | None]] = []
+    for message in episode.messages:
+        if message.role == "assistant" and any(role == "user" for role, _ in opening):
+            break
+        opening.append((message.role, message.content))
+    return repr(opening)
+
+
+def split_by_task(
+    episodes: Sequence[Episode], *, held_out: float = 0.1, seed: int = 0
+) -> tuple[list[Episode], list[Episode]]:
+    """Split into ``(train, held_out)``, whatever the order of the episodes.
+
+    Args:
+        episodes: those without a ``task_id`` share a task if they open with the same messages.
+        held_out: the share of the tasks to hold out. Above 0, each side gets at least one.
+        seed: picks the tasks.
+
+    Examples:
+        >>> episodes = [Episode((), task_id=i // 2) for i in range(8)]
+        >>> [len(side) for side in split_by_task(episodes, held_out=0.25)]
+        [6, 2]
+    """
+    check_range("held_out", held_out, 0, 1)
+    if held_out == 0:
+        return list(episodes), []
+    tasks = sorted(set(map(task_of, episodes)), key=lambda task: derive_seed(seed, task))
+    if len(tasks) < 2:
+        raise ActPRMError(
+            "the episodes all have one task, so none can be held out; "
+            "add episodes, give them distinct 'task_id's, or set held_out to 0"
+        )
+    kept = set(tasks[min(max(1, round(held_out * len(tasks))), len(tasks) - 1) :])
+    return (
+        [episode for episode in episodes if task_of(episode) in kept],
+        [episode for episode in episodes if task_of(episode) not in kept],
+    )

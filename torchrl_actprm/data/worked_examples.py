@@ -1,0 +1,50 @@
+"""Worked examples, which show a hindsight proposal what kind of thought is wanted."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.data.conversation import Message
+from torchrl_actprm.data.files import PathLike, read_records
+from torchrl_actprm.data.records import expect, parse_message
+
+_BUILT_IN = ("generic", "babyai")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkedExample:
+    """An observation, the action taken on it, and the thought that leads from one to the other."""
+
+    observation: str
+    thought: str
+    action: Message
+
+
+def _parse(record: Any) -> WorkedExample:
+    record = expect(record, "an example", dict)
+    action = expect(record.get("action"), "'action'", str, dict)
+    body = {"content": action} if isinstance(action, str) else {"tool_calls": [action]}
+    example = WorkedExample(
+        observation=expect(record.get("observation"), "'observation'", str),
+        thought=expect(record.get("thought"), "'thought'", str),
+        action=parse_message({"role": "assistant", **body}),
+    )
+    if example.action.is_blank or not example.thought.strip():
+        raise ActPRMError("an example's 'thought' and 'action' must not be empty")
+    return example
+
+
+def read_examples(source: PathLike = "generic") -> tuple[WorkedExample, ...]:
+    """The built-in examples ``"generic"`` or ``"babyai"`` (model-written), or those in a file.
+
+    The file is JSONL or a JSON list. A record has an ``observation``, a ``thought`` and an
+    ``action``, which is a plain reply or a call such as ``{"name": "ls", "arguments": {}}``.
+
+    Examples:
+        >>> read_examples("babyai")[0].action.role
+        'assistant'
+    """
+    if source in _BUILT_IN:
+        source = Path(__file__).parent / "examples" / f"{source}.jsonl"
+    return tuple(read_records(source, _parse))

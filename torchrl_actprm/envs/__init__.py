@@ -1,0 +1,8 @@
+"""Batched TorchRL envs whose observations are conversations. They know no model."""
+
+from torchrl_actprm._tensordicts import get_objects, stack_objects
+from torchrl_actprm.envs.babyai import BabyAIEnv
+from torchrl_actprm.envs.registry import make_env
+from torchrl_actprm.envs.replay import LogReplayEnv
+
+__all__ = ["BabyAIEnv", "LogReplayEnv", "get_objects", "make_env", "stack_objects"]

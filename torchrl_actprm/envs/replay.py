@@ -1,0 +1,128 @@
+"""Logs as an env: the logged action is always taken, and the policy supplies its thought."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tensordict import TensorDictBase
+from torchrl.data import NonTensor
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._seeds import derive_seed
+from torchrl_actprm._tensordicts import stack_objects
+from torchrl_actprm.data.conversation import Conversation, Episode, Message
+from torchrl_actprm.data.reply import NO_ACTION, Reply
+from torchrl_actprm.envs.base import IDLE, Row, TextEnv
+
+
+def steps_of(episode: Episode, *, calls_only: bool = False) -> list[int]:
+    """The indices of the messages that are replayed as steps.
+
+    A greeting that opens a log follows from no state, so it is only context.
+    """
+    steps = [i for i in episode.action_indices if i > 0]
+    if calls_only:
+        return [i for i in steps if episode.messages[i].tool_calls]
+    for index in steps:
+        if episode.messages[index].is_blank:
+            name = "an episode" if episode.id is None else f"episode {episode.id!r}"
+            raise ActPRMError(
+                f"message {index + 1} of {name} is an action with no text and no call; remove it"
+            )
+    return steps
+
+
+def _bare(messages: Sequence[Message]) -> tuple[Message, ...]:
+    return tuple(m.action() if m.role == "assistant" else m for m in messages)
+
+
+class LogReplayEnv(TextEnv):
+    """Replays logged episodes, one action a step, without their thoughts and narration.
+
+    Beside the entries of every text env it gives the step's ``logged_action``, which is not part
+    of the ``observation``. Of a reply it keeps the thought. Its reward is the ``chosen_reward``
+    that an :class:`~torchrl_actprm.modules.ActionScorer` wrote, or 0 without one. The end of the
+    log terminates.
+
+    Args:
+        episodes: the logs. Each must have a step.
+        num_envs: how many episodes are played at once.
+        rollouts: how many adjacent rows play each of them in lockstep, each with its own thoughts.
+        calls_only: whether only tool calls are steps. Plain replies then stay as context.
+        shuffle: whether each pass over the episodes takes them in a new order.
+        max_turns: truncate an episode after this many steps.
+        max_episodes: deal this many episodes, after which rows idle. By default, never stop.
+        seed: decides the order.
+
+    Examples:
+        >>> log = Episode((Message("user", "Hello?"), Message("assistant", "Hi.")))
+        >>> env = LogReplayEnv([log], num_envs=2)
+        >>> env.rollout(5)["next", "terminated"].flatten().tolist()
+        [True, True]
+    """
+
+    def __init__(
+        self,
+        episodes: Sequence[Episode],
+        *,
+        num_envs: int = 1,
+        rollouts: int = 1,
+        calls_only: bool = False,
+        shuffle: bool = True,
+        max_turns: int | None = None,
+        max_episodes: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(
+            num_envs=num_envs,
+            rollouts=rollouts,
+            max_turns=max_turns,
+            max_episodes=max_episodes,
+            seed=seed,
+        )
+        self._logs = [
+            (_bare(e.messages), steps_of(e, calls_only=calls_only), e.tools) for e in episodes
+        ]
+        if not self._logs:
+            raise ActPRMError("there are no episodes to replay")
+        for number, (_, steps, _) in enumerate(self._logs, 1):
+            if not steps:
+                kind = "tool call" if calls_only else "action"
+                raise ActPRMError(f"episode number {number} has no {kind} to replay; leave it out")
+        self._shuffle = shuffle
+        self._order: tuple[int | None, list[int]] = (None, [])
+        self._playing = [self._logs[0]] * self.batch_size[0]
+        spec = self.observation_spec.clone()
+        spec["logged_action"] = NonTensor(self.batch_size, example_data=NO_ACTION)
+        self.observation_spec = spec
+
+    def _begin(self, index: int, episode: int) -> Conversation:
+        epoch, position = divmod(episode, len(self._logs))
+        if self._shuffle:
+            if self._order[0] != (seed := derive_seed(self._seed, "order", epoch)):
+                size = len(self._logs)
+                self._order = seed, random.Random(seed).sample(range(size), size)
+            position = self._order[1][position]
+        messages, steps, tools = self._playing[index] = self._logs[position]
+        return Conversation(messages[: steps[0]], tools=tools)
+
+    def _advance(self, index: int, row: Row, reply: Reply, tensordict: TensorDictBase) -> Row:
+        messages, steps, _ = self._playing[index]
+        last = row.turn == len(steps)
+        action, *results = messages[steps[row.turn - 1] : None if last else steps[row.turn]]
+        rewards = tensordict.get("chosen_reward", None)
+        return replace(
+            row,
+            observation=row.observation.extended(
+                replace(action, thought=reply.message.thought), *results
+            ),
+            reward=0.0 if rewards is None else float(rewards[index]),
+            terminated=last,
+        )
+
+    def _observe(self, rows: Sequence[Row]) -> TensorDictBase:
+        actions = [
+            NO_ACTION if row.episode == IDLE or row.terminated else messages[steps[row.turn]]
+            for row, (messages, steps, _) in zip(rows, self._playing, strict=True)
+        ]
+        return super()._observe(rows).set("logged_action", stack_objects(actions, self.batch_size))

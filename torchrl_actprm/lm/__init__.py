@@ -1,0 +1,10 @@
+"""The language model: chat rendering, the prefix cache and tree packing.
+
+This is the only subpackage that knows transformers and peft.
+"""
+
+from torchrl_actprm.lm.chat import Chat
+from torchrl_actprm.lm.model import LanguageModel
+from torchrl_actprm.lm.spans import Sampling, Span
+
+__all__ = ["Chat", "LanguageModel", "Sampling", "Span"]

@@ -1,0 +1,167 @@
+"""A KV cache addressed by token prefix, in which each distinct prefix is computed once.
+
+The cache holds exactly the sequences of the last call, so it needs no eviction and no episode ids:
+whatever a new call shares with them is reused, even if history was rewritten in between.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from torchrl_actprm.data.reply import Tokens
+from torchrl_actprm.lm.attention import run_planned
+from torchrl_actprm.lm.lanes import Job, Lanes, Place, Step
+from torchrl_actprm.lm.spans import TokenCount
+
+_ROOT = -1
+_TOKENS_A_PASS = 2048
+
+
+@dataclass
+class _Lane:
+    """A prompt's nodes and then those of its branches, by slot. A node names a token prefix."""
+
+    nodes: list[int]
+    trunk: int
+    index: int = -1
+    branch_slots: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass
+class Branch:
+    """A continuation of a prompt, and the slots that its tokens have in the prompt's lane."""
+
+    lane: _Lane
+    slots: list[int] = field(default_factory=list)
+
+    def place(self, length: int) -> Place:
+        """Where the state after the prompt and ``length`` tokens of the branch lies."""
+        return self.lane.index, self.slots[length - 1] if length else self.lane.trunk - 1
+
+    @property
+    def tip(self) -> Place:
+        return self.place(len(self.slots))
+
+
+class PrefixCache:
+    """Keys, values and last hidden states under one set of weights."""
+
+    def __init__(self, model: PreTrainedModel, tokens: TokenCount) -> None:
+        self._model, self._count = model, tokens
+        self._store = Lanes(model.device)
+        self._ids = count()
+        self._children: dict[tuple[int, int], int] = {}
+        self._lanes: list[_Lane] = []
+
+    def open(self, sequences: Sequence[tuple[Tokens, Tokens]]) -> list[Branch]:
+        """Hold these prompts and continuations, and no others, computing only what is new."""
+        old_children, old_lanes = self._children, self._lanes
+        # Until the new states exist nothing counts as cached, in case this call is interrupted.
+        self._children, self._lanes = {}, []
+        children: dict[tuple[int, int], int] = {}
+
+        def walk(node: int, tokens: Tokens) -> list[int]:
+            path = []
+            for token in tokens:
+                edge = (node, token)
+                if edge not in children:
+                    children[edge] = old_children[edge] if edge in old_children else next(self._ids)
+                path.append(node := children[edge])
+            return path
+
+        lanes = {p: _Lane(walk(_ROOT, p), len(p)) for p in dict.fromkeys(p for p, _ in sequences)}
+        cached = {
+            node: (lane.index, slot) for lane in old_lanes for slot, node in enumerate(lane.nodes)
+        }
+        _assign(list(lanes.values()), cached)
+        held = {lane.index: lane.nodes for lane in old_lanes}
+        jobs: dict[int, Job] = {}
+        sources, targets = [], []
+
+        def need(lane: _Lane, slot: int, token: int, branch: Sequence[int] = ()) -> None:
+            node, before = lane.nodes[slot], held.get(lane.index, ())
+            if node not in cached:
+                if node not in jobs:
+                    jobs[node] = Job(token, lane.index, min(slot + 1, lane.trunk), list(branch))
+                jobs[node].places.append((lane.index, slot))
+            elif slot >= len(before) or before[slot] != node:
+                sources.append(cached[node])
+                targets.append((lane.index, slot))
+
+        for prompt, lane in lanes.items():
+            for slot, token in enumerate(prompt):
+                need(lane, slot, token)
+        branches = [Branch(lanes[prompt]) for prompt, _ in sequences]
+        for branch, (_, tokens) in zip(branches, sequences, strict=True):
+            path = walk(branch.lane.nodes[branch.lane.trunk - 1], tokens)
+            for token, node in zip(tokens, path, strict=True):
+                if _grow(branch, node):
+                    need(branch.lane, branch.slots[-1], token, branch.slots)
+        self._reserve(list(lanes.values()))
+        self._store.copy(sources, targets)
+        self._compute(list(jobs.values()))
+        self._children, self._lanes = children, list(lanes.values())
+        return branches
+
+    def extend(self, branches: Sequence[Branch], tokens: Sequence[int]) -> None:
+        """Add one token to each branch. Branches that still agree go on sharing."""
+        children, lanes = self._children, self._lanes
+        self._children, self._lanes = {}, []
+        jobs = []
+        for branch, token in zip(branches, tokens, strict=True):
+            lane = branch.lane
+            edge = (lane.nodes[branch.tip[1]], token)
+            if _grow(branch, children.setdefault(edge, next(self._ids))):
+                jobs.append(Job(token, lane.index, lane.trunk, branch.slots, [branch.tip]))
+        self._reserve(lanes)
+        self._compute(jobs)
+        self._children, self._lanes = children, lanes
+
+    def hidden(self, places: Sequence[Place]) -> Tensor:
+        """The last hidden states at these places, as ``[places, hidden]``."""
+        return self._store.buffers["hidden"][self._store.index(places)][:, 0]
+
+    def _reserve(self, lanes: Sequence[_Lane]) -> None:
+        slots = max(len(lane.nodes) for lane in lanes)
+        self._store.reserve(max(lane.index for lane in lanes) + 1, slots)
+
+    def _compute(self, jobs: Sequence[Job]) -> None:
+        """Parents come before their children, so the jobs may be cut into passes anywhere."""
+        for start in range(0, len(jobs), _TOKENS_A_PASS):
+            part = jobs[start : start + _TOKENS_A_PASS]
+            step = Step(self._store, part)
+            tokens, positions = [job.token for job in part], [job.position for job in part]
+            step.store("hidden", run_planned(self._model, step, tokens, positions)[:, None])
+        self._count.computed += len(jobs)
+
+
+def _grow(branch: Branch, node: int) -> bool:
+    """Step along ``node``, and say whether it is new to the lane."""
+    lane = branch.lane
+    new = node not in lane.branch_slots
+    if new:
+        lane.branch_slots[node] = len(lane.nodes)
+        lane.nodes.append(node)
+    branch.slots.append(lane.branch_slots[node])
+    return new
+
+
+def _assign(lanes: Sequence[_Lane], cached: dict[int, Place]) -> None:
+    """Give each prompt the lane that already holds most of it, so that little is copied."""
+    claims = []
+    for lane in lanes:
+        depth = next((d for d in range(lane.trunk, 0, -1) if lane.nodes[d - 1] in cached), 0)
+        if depth:
+            claims.append((depth, cached[lane.nodes[depth - 1]][0], lane))
+    taken = set()
+    for _, index, lane in sorted(claims, key=lambda claim: -claim[0]):
+        if index not in taken:
+            lane.index = index
+            taken.add(index)
+    free = (index for index in count() if index not in taken)
+    for lane in lanes:
+        if lane.index < 0:
+            lane.index = next(free)

@@ -1,0 +1,148 @@
+"""Two ways to run a model that give the same numbers: along a prefix tree, or plainly.
+
+Both turn spans into *features*, one row a predicted token, and features into logits.
+"""
+
+from collections.abc import Generator, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from torchrl_actprm.data.reply import Tokens
+from torchrl_actprm.lm.attention import recomputing, run_planned
+from torchrl_actprm.lm.cache import PrefixCache
+from torchrl_actprm.lm.spans import Span, TokenCount
+from torchrl_actprm.lm.tree import PackedTree
+
+Features = tuple[Tensor, Sequence[Sequence[int]]]
+# Yields the live sequences' next logits, and is sent the next token of each that goes on.
+Decoding = Generator[Tensor, dict[int, int], None]
+
+
+class Engine(Protocol):
+    def head(self, features: Tensor) -> Tensor:
+        """Logits."""
+
+    def packed(self, spans: Sequence[Span], tokens: TokenCount, budget: int) -> Features:
+        """Features with a graph. Over ``budget`` tokens, activations are recomputed."""
+
+    def cached(self, spans: Sequence[Span], tokens: TokenCount, cache: str) -> Features:
+        """Features without a graph."""
+
+    def decode(self, prompts: Sequence[Tokens], tokens: TokenCount, cache: str) -> Decoding:
+        """Step all the prompts together."""
+
+    def forget(self) -> None:
+        """Free whatever is cached."""
+
+
+class TreeEngine:
+    """Computes each distinct token once."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+        self._caches: dict[str, PrefixCache] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_caches": {}}
+
+    def forget(self) -> None:
+        self._caches.clear()
+
+    def _cache(self, name: str, tokens: TokenCount) -> PrefixCache:
+        if name not in self._caches:
+            self._caches[name] = PrefixCache(self._model, tokens)
+        return self._caches[name]
+
+    def head(self, features: Tensor) -> Tensor:
+        config = self._model.config.get_text_config()
+        logits = self._model.get_output_embeddings()(features)
+        if (scale := getattr(config, "logit_scale", None)) is not None:
+            logits = logits * scale
+        if (divisor := getattr(config, "logits_scaling", None)) is not None:
+            logits = logits / divisor
+        if (cap := getattr(config, "final_logit_softcapping", None)) is not None:
+            logits = torch.tanh(logits / cap) * cap
+        return logits
+
+    def packed(self, spans: Sequence[Span], tokens: TokenCount, budget: int) -> Features:
+        tree = PackedTree([span.inputs for span in spans])
+        tokens.computed += len(tree.tokens)
+        with recomputing(self._model, torch.is_grad_enabled() and len(tree.tokens) > budget):
+            hidden = run_planned(self._model, tree, tree.tokens, tree.positions)
+        paths = zip(tree.paths, spans, strict=True)
+        return hidden, [path[-len(span.targets) :].tolist() for path, span in paths]
+
+    def cached(self, spans: Sequence[Span], tokens: TokenCount, cache: str) -> Features:
+        store = self._cache(cache, tokens)
+        branches = store.open([(span.prompt, span.tokens[:-1]) for span in spans])
+        row_of: dict[tuple[int, int], int] = {}
+        rows = [
+            [
+                row_of.setdefault(branch.place(length), len(row_of))
+                for length in range(span.start, len(span.tokens))
+            ]
+            for branch, span in zip(branches, spans, strict=True)
+        ]
+        return store.hidden(list(row_of)), rows
+
+    def decode(self, prompts: Sequence[Tokens], tokens: TokenCount, cache: str) -> Decoding:
+        store = self._cache(cache, tokens)
+        live = branches = store.open([(prompt, ()) for prompt in prompts])
+        while True:
+            chosen = yield self.head(store.hidden([branch.tip for branch in live]))
+            live = [branches[index] for index in chosen]
+            store.extend(live, list(chosen.values()))
+
+
+class PlainEngine:
+    """Runs each sequence by itself through the stock model. Its features are the logits."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+
+    def forget(self) -> None:
+        """Nothing outlives a call."""
+
+    def head(self, features: Tensor) -> Tensor:
+        return features
+
+    def _run(self, inputs: Tokens, keep: int, tokens: TokenCount, **kwargs: Any) -> Any:
+        tokens.computed += len(inputs)
+        input_ids = torch.tensor([inputs], device=self._model.device)
+        return self._model(input_ids=input_ids, logits_to_keep=keep, **kwargs)
+
+    def packed(self, spans: Sequence[Span], tokens: TokenCount, budget: int) -> Features:
+        logits, rows, start = [], [], 0
+        size = sum(len(span.inputs) for span in spans)
+        with recomputing(self._model, torch.is_grad_enabled() and size > budget):
+            for span in spans:
+                keep = len(span.targets)
+                logits.append(
+                    self._run(span.inputs, keep, tokens, use_cache=False).logits[0, -keep:]
+                )
+                rows.append(range(start, start := start + keep))
+        return torch.cat(logits), rows
+
+    def cached(self, spans: Sequence[Span], tokens: TokenCount, cache: str) -> Features:
+        return self.packed(spans, tokens, budget=0)
+
+    def decode(self, prompts: Sequence[Tokens], tokens: TokenCount, cache: str) -> Decoding:
+        sequences = dict(enumerate(prompts))
+        states: dict[int, Any] = {}
+        while True:
+            logits = []
+            for index, sequence in sequences.items():
+                if states.get(index) is None:  # Also every step of a model that keeps no cache.
+                    output = self._run(sequence, 1, tokens, use_cache=True)
+                else:
+                    output = self._run(
+                        sequence[-1:], 1, tokens, use_cache=True, cache=states[index]
+                    )
+                states[index] = output.get("cache")
+                logits.append(output.logits[0, -1])
+            chosen = yield torch.stack(logits)
+            sequences = {index: (*sequences[index], token) for index, token in chosen.items()}
+            states = {index: states[index] for index in chosen}

@@ -1,0 +1,74 @@
+"""Loading models, and the model folder: what transformers or peft saves, plus ``actprm.json``."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from peft import PeftConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from torchrl_actprm._errors import ActPRMError, check_choice
+from torchrl_actprm.data.context import Context
+from torchrl_actprm.data.files import read_versioned, write_versioned
+
+FORMAT_VERSION = 1
+_SETTINGS = "actprm.json"
+Precision = Literal["auto", "fp32", "bf16"]
+
+
+def pick_device(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        picked = torch.device(device)
+    except RuntimeError as error:
+        raise ActPRMError(f"{device!r} is no device; use auto, cpu, cuda or cuda:N") from error
+    if picked.type == "cuda" and (picked.index or 0) >= torch.cuda.device_count():
+        raise ActPRMError(f"torch finds no device {device}; use auto or cpu")
+    return picked
+
+
+def pick_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    check_choice("precision", precision, Precision)
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return (
+        torch.bfloat16 if precision == "bf16" or (precision == "auto" and native) else torch.float32
+    )
+
+
+def is_adapter(source: str) -> bool:
+    return (Path(source) / "adapter_config.json").is_file()
+
+
+def load(source: str, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any]:
+    """A model and its tokenizer. For an adapter's folder, the model is the adapter's base."""
+    base = (
+        PeftConfig.from_pretrained(source).base_model_name_or_path if is_adapter(source) else source
+    )
+    if not base:
+        raise ActPRMError(f"the adapter in {source} does not name its base model")
+    if Path(base).is_dir():  # An adapter records this name, and must load from any directory.
+        base = str(Path(base).resolve())
+    has_tokenizer = (Path(source) / "tokenizer_config.json").is_file()
+    try:
+        model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
+        tokenizer = AutoTokenizer.from_pretrained(source if has_tokenizer else base)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise ActPRMError(
+            f"cannot load {base!r}; give a causal LM's hub name or folder ({cause})"
+        ) from error
+    return model.to(device), tokenizer
+
+
+def read_context(source: str) -> Context:
+    """The context that a model was saved with, or else the default."""
+    path = Path(source) / _SETTINGS
+    return (
+        Context(**read_versioned(path, FORMAT_VERSION)["context"]) if path.is_file() else Context()
+    )
+
+
+def write_context(folder: Path, context: Context) -> None:
+    write_versioned(folder / _SETTINGS, FORMAT_VERSION, {"context": asdict(context)})

@@ -1,0 +1,184 @@
+"""The tensors behind the prefix cache, and attention over them.
+
+Each layer has one ``[lanes, heads, slots, dim]`` buffer of keys and one of values. A lane holds one
+prompt and then all of its branches, so lanes attend in a batch and a branch is only a mask.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+
+from torchrl_actprm.lm.attention import additive_mask
+
+Place = tuple[int, int]  # A lane and a slot.
+_QUERY_BLOCK = 256
+# What one more attention call costs, in pairs of a query and a key.
+_CALL_COST = {"cpu": 1_500, "cuda": 200_000}
+
+
+@dataclass(slots=True)
+class Job:
+    """A token to compute in ``lane``, where it sees the first ``trunk`` slots and its ``branch``.
+
+    Its results go to every one of ``places``, since other lanes may share it.
+    """
+
+    token: int
+    lane: int
+    trunk: int
+    branch: Sequence[int]
+    places: list[Place] = field(default_factory=list)
+
+    @property
+    def position(self) -> int:
+        return self.trunk + len(self.branch) - 1
+
+    @property
+    def reach(self) -> int:
+        return max(self.trunk, max(self.branch, default=0) + 1)
+
+
+class Lanes:
+    """Growing buffers, allocated when first written, since their shapes differ by layer."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.buffers: dict[Hashable, Tensor] = {}
+        self._shape = (0, 0)
+
+    def reserve(self, lanes: int, slots: int) -> None:
+        old_lanes, old_slots = self._shape
+        slots = old_slots if slots <= old_slots else -(-(slots + slots // 8) // 64) * 64
+        self._shape = (max(lanes, old_lanes), slots)
+        if self._shape != (old_lanes, old_slots):
+            for name, old in self.buffers.items():
+                self.buffers[name] = self._allocate(old, old.shape[1], old.shape[3])
+                self.buffers[name][:old_lanes, :, :old_slots] = old
+
+    def _allocate(self, like: Tensor, heads: int, dim: int) -> Tensor:
+        # Zeros, because masking a stray NaN would not hide it.
+        return like.new_zeros(self._shape[0], heads, self._shape[1], dim)
+
+    def index(self, places: Sequence[Place]) -> tuple[Tensor, slice, Tensor]:
+        lanes, slots = torch.tensor(places, device=self.device).unbind(1)
+        return lanes, slice(None), slots
+
+    def write(self, name: Hashable, index: tuple[Tensor, slice, Tensor], values: Tensor) -> Tensor:
+        """Store ``[places, heads, dim]`` values, and return the whole buffer."""
+        if name not in self.buffers:
+            self.buffers[name] = self._allocate(values, *values.shape[1:])
+        self.buffers[name][index] = values
+        return self.buffers[name]
+
+    def copy(self, sources: Sequence[Place], targets: Sequence[Place]) -> None:
+        """All are read before any is written, so the two may overlap."""
+        if sources:
+            source, target = self.index(sources), self.index(targets)
+            for buffer in self.buffers.values():
+                buffer[target] = buffer[source]
+
+
+@dataclass
+class _Block:
+    """One attention call: some jobs in each of a run of lanes, padded to a rectangle."""
+
+    rows: dict[int, list[int]]
+    width: int
+    reach: int
+    useful: int
+
+    @property
+    def lanes(self) -> slice:
+        return slice(next(iter(self.rows)), next(reversed(self.rows)) + 1)
+
+    def absorb(self, lane: int, other: "_Block", call_cost: int) -> bool:
+        width, reach = max(self.width, other.width), max(self.reach, other.reach)
+        padded = (lane + 1 - self.lanes.start) * width * reach
+        useful = self.useful + other.useful
+        if lane < self.lanes.stop or padded > 1.25 * useful + call_cost * len(self.rows):
+            return False
+        self.rows |= other.rows
+        self.width, self.reach, self.useful = width, reach, useful
+        return True
+
+
+def _blocks(jobs: Sequence[Job], call_cost: int) -> list[_Block]:
+    blocks: list[_Block] = []
+    order = sorted(range(len(jobs)), key=lambda index: jobs[index].lane)
+    for lane, members in groupby(order, key=lambda index: jobs[index].lane):
+        indices = list(members)
+        for start in range(0, len(indices), _QUERY_BLOCK):
+            row = indices[start : start + _QUERY_BLOCK]
+            reach = max(jobs[index].reach for index in row)
+            block = _Block({lane: row}, len(row), reach, len(row) * reach)
+            if not (blocks and blocks[-1].absorb(lane, block, call_cost)):
+                blocks.append(block)
+    return blocks
+
+
+class Step:
+    """One forward pass: stores the jobs' keys and values, and attends over their lanes."""
+
+    def __init__(self, lanes: Lanes, jobs: Sequence[Job]) -> None:
+        self._lanes, self._jobs = lanes, jobs
+        device = lanes.device
+        self._targets = lanes.index([place for job in jobs for place in job.places])
+        sources = [index for index, job in enumerate(jobs) for _ in job.places]
+        self._sources = torch.tensor(sources, device=device)
+        self._blocks = _blocks(jobs, _CALL_COST.get(device.type, _CALL_COST["cuda"]))
+        self._masks: dict[tuple[int, int], list[Tensor]] = {}
+        self._queries: list[Tensor] = []
+        outputs, offset = np.empty(len(jobs), dtype=np.int64), 0
+        for block in self._blocks:
+            grid = np.zeros((block.lanes.stop - block.lanes.start, block.width), dtype=np.int64)
+            for lane, row in block.rows.items():
+                line = lane - block.lanes.start
+                grid[line, : len(row)] = row
+                outputs[row] = offset + line * block.width + np.arange(len(row))
+            self._queries.append(torch.from_numpy(grid).to(device))
+            offset += grid.size
+        self._outputs = torch.from_numpy(outputs).to(device)
+
+    def store(self, name: Hashable, values: Tensor) -> Tensor:
+        """Write ``[jobs, heads, dim]`` values to the jobs' places, and return the buffer."""
+        return self._lanes.write(name, self._targets, values.index_select(0, self._sources))
+
+    def _mask(self, block: _Block, window: int, groups: int, like: Tensor) -> Tensor:
+        lanes = block.lanes
+        visible = np.zeros((lanes.stop - lanes.start, block.width, block.reach), dtype=bool)
+        visible[..., 0] = True  # Padding must see something, or its softmax is NaN.
+        for lane, row in block.rows.items():
+            for line, index in zip(visible[lane - lanes.start], row, strict=False):
+                job = self._jobs[index]
+                first = max(0, job.position + 1 - window) if window else 0
+                line[0] = False
+                line[first : job.trunk] = True
+                if job.branch:
+                    line[job.branch[max(0, first - job.trunk) :]] = True
+        return additive_mask(torch.from_numpy(visible), like).repeat(1, groups, 1)[:, None]
+
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int
+    ) -> Tensor:
+        keys = self.store((layer, "keys"), k.transpose(0, 1))
+        values = self.store((layer, "values"), v.transpose(0, 1))
+        heads, groups = q.shape[0], q.shape[0] // k.shape[0]
+        if (window, groups) not in self._masks:
+            self._masks[window, groups] = [self._mask(b, window, groups, q) for b in self._blocks]
+        outputs = []
+        masks = self._masks[window, groups]
+        for block, grid, mask in zip(self._blocks, self._queries, masks, strict=True):
+            count, width = grid.shape
+            # The query heads that share a key head line up as further queries of it.
+            query = q[:, grid].transpose(0, 1).reshape(count, k.shape[0], groups * width, -1)
+            seen = (block.lanes, slice(None), slice(block.reach))
+            output = scaled_dot_product_attention(
+                query, keys[seen], values[seen], mask, scale=scale
+            )
+            outputs.append(output.reshape(count, heads, width, -1).transpose(1, 2).flatten(0, 1))
+        return torch.cat(outputs).index_select(0, self._outputs)

@@ -1,0 +1,308 @@
+"""A causal LM that samples, scores and trains on token ids, computing each distinct token once."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from peft import LoraConfig, PeftModel
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from torchrl_actprm._errors import ActPRMError, ActPRMWarning, check_range
+from torchrl_actprm.data.context import Context
+from torchrl_actprm.data.files import PathLike
+from torchrl_actprm.data.reply import Tokens
+from torchrl_actprm.lm import folders, tree, weights
+from torchrl_actprm.lm.chat import Chat
+from torchrl_actprm.lm.engines import Engine, PlainEngine, TreeEngine
+from torchrl_actprm.lm.logits import draw, log_distribution, score_spans
+from torchrl_actprm.lm.spans import Sample, Sampling, Scores, Span, TokenCount
+from torchrl_actprm.lm.support import enable_tree
+
+_UNLIMITED = 2**31
+
+
+class LanguageModel(nn.Module):
+    """Any Hugging Face causal LM, with its chat rendering and its caches.
+
+    Dropout is always off, so that a sampled log-prob is the one that training computes.
+
+    Args:
+        model: a transformers model. It is changed in place.
+        tokenizer: its tokenizer.
+        lora: the rank of a new adapter, a peft ``LoraConfig``, the folder of a saved adapter, or
+            0 to train all the weights.
+        context: what the model sees of a conversation.
+        share_prefixes: ``False`` takes the plain path, one sequence at a time.
+        tree_tokens: the size of tree that training aims for, and above which it recomputes
+            activations. Lower it to save memory; the gradients don't depend on it.
+        autocast: whether to compute in bf16 over weights of a higher precision.
+
+    Attributes:
+        chat: renders conversations as token ids.
+        tokens: the ``computed`` and ``unshared`` tokens so far, for ``"inference"`` and
+            ``"training"``.
+
+    Examples:
+        >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> prompt = lm.chat.prompt(Conversation((Message("user", "Say yes."),)))
+        >>> yes, no = (lm.chat.action_tokens(Message("assistant", a)) for a in ("Yes.", "No."))
+        >>> [len(log_probs) for log_probs in lm.score([Span(prompt, yes), Span(prompt, no)])]
+        [3, 3]
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        *,
+        lora: int | LoraConfig | PathLike = 16,
+        context: Context | None = None,
+        share_prefixes: bool = True,
+        tree_tokens: int = 2048,
+        autocast: bool = False,
+    ) -> None:
+        super().__init__()
+        if isinstance(model, PeftModel):
+            raise ActPRMError("pass the base model, and the adapter's folder as lora")
+        check_range("lora", lora if isinstance(lora, int) else None, 0)
+        check_range("tree_tokens", tree_tokens, 1)
+        context = Context() if context is None else context
+        config = model.config.get_text_config()
+        limit = getattr(config, "max_position_embeddings", None) or _UNLIMITED
+        check_range("max_tokens for this model", context.max_tokens, 1, limit)
+        self._vocab_size = config.vocab_size
+        max_tokens = limit if context.max_tokens is None else context.max_tokens
+        self.chat = Chat(tokenizer, context, max_tokens=max_tokens, vocab_size=config.vocab_size)
+        self.tokens = {"inference": TokenCount(), "training": TokenCount()}
+        self.tree_tokens, self._autocast = tree_tokens, autocast
+
+        if share_prefixes and (obstacle := enable_tree(model.eval())) is not None:
+            message = f"{type(model).__name__} runs one sequence at a time, as {obstacle}"
+            warnings.warn(message, ActPRMWarning, stacklevel=2)
+            share_prefixes = False
+        self.shares_prefixes = share_prefixes
+        self._engine = self._new_engine(model)
+        self._base: PreTrainedModel | None = None
+        self._base_engine: Engine | None = None
+        if lora == 0:
+            self.model = model.requires_grad_(True)
+        else:
+            self._set_base(weights.twin(model, share=True))
+            if isinstance(lora, int | LoraConfig):
+                self.model = weights.add_lora(model, lora)
+            else:
+                self.model = PeftModel.from_pretrained(model, lora, is_trainable=True)
+        self.eval()
+        self._trainable = [p for p in self.model.parameters() if p.requires_grad]
+        self._version, self._fingerprint = 0, weights.fingerprint(self._trainable)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: PathLike,
+        *,
+        lora: int | LoraConfig = 16,
+        context: Context | None = None,
+        device: str | torch.device = "auto",
+        precision: folders.Precision = "auto",
+        share_prefixes: bool = True,
+        tree_tokens: int = 2048,
+    ) -> Self:
+        """Load a hub name, a model folder or an adapter's folder.
+
+        Args:
+            source: what to load. An adapter is trained further, whatever ``lora`` says.
+            lora: as in the constructor.
+            context: by default, the one that the folder was saved with.
+            device: by default, CUDA where there is one.
+            precision: by default, bf16 where CUDA has it. Trained weights are kept in fp32.
+            share_prefixes: as in the constructor.
+            tree_tokens: as in the constructor.
+        """
+        source, device = str(source), folders.pick_device(device)
+        dtype = folders.pick_dtype(precision, device)
+        adapter = source if folders.is_adapter(source) else lora
+        autocast = adapter == 0 and dtype == torch.bfloat16
+        return cls(
+            *folders.load(source, torch.float32 if autocast else dtype, device),
+            lora=adapter,
+            context=folders.read_context(source) if context is None else context,
+            share_prefixes=share_prefixes,
+            tree_tokens=tree_tokens,
+            autocast=autocast,
+        )
+
+    def save(self, folder: PathLike) -> None:
+        """Write the adapter, or the whole model, with the tokenizer and the context."""
+        self.model.save_pretrained(str(folder))
+        self.chat.tokenizer.save_pretrained(str(folder))
+        folders.write_context(Path(folder), self.chat.context)
+
+    @property
+    def has_adapter(self) -> bool:
+        """Whether an adapter is trained, and not all the weights."""
+        return isinstance(self.model, PeftModel)
+
+    def describe(self) -> dict[str, Any]:
+        """What a run records of its model."""
+        adapter = self.model.active_peft_config if self.has_adapter else None
+        return {
+            "base": self.model.name_or_path,
+            "lora_rank": getattr(adapter, "r", 0),
+            "device": str(self.model.device),
+            "dtype": str(torch.bfloat16 if self._autocast else self.model.dtype),
+            "shares_prefixes": self.shares_prefixes,
+            "tree_tokens": self.tree_tokens,
+            "context": asdict(self.chat.context),
+            "template": self.chat.forms,
+        }
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for engine in filter(None, (self._engine, self._base_engine)):
+            engine.forget()  # A cache on another device or in another dtype is of no use.
+        return super()._apply(fn, recurse)
+
+    def trainable_parameters(self) -> list[nn.Parameter]:
+        """What to give the optimizer."""
+        return list(self._trainable)
+
+    @property
+    def version(self) -> int:
+        """Counts the changes of the trainable weights, however made. A change empties the cache."""
+        if (fingerprint := weights.fingerprint(self._trainable)) != self._fingerprint:
+            self._version, self._fingerprint = self._version + 1, fingerprint
+            self._engine.forget()
+        return self._version
+
+    def _new_engine(self, model: PreTrainedModel) -> Engine:
+        return TreeEngine(model) if self.shares_prefixes else PlainEngine(model)
+
+    def _set_base(self, base: PreTrainedModel) -> Engine:
+        self._base, self._base_engine = base, self._new_engine(base)
+        return self._base_engine
+
+    def keep_base(self) -> None:
+        """Keep the base model for ``frozen`` calls and the KL. Free under LoRA; otherwise a copy."""
+        self._pick(frozen=True)
+
+    def _pick(self, *, frozen: bool) -> Engine:
+        if frozen and self._base_engine is not None:
+            return self._base_engine
+        version = self.version
+        if not frozen:
+            return self._engine
+        if version > 0:
+            raise ActPRMError("training has overwritten the base model; call keep_base() before it")
+        return self._set_base(weights.twin(self.model, share=False))
+
+    def _precision(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.model.device.type, torch.bfloat16, enabled=self._autocast)
+
+    def _check_length(self, length: int) -> None:
+        if length > self.chat.max_tokens:
+            raise ActPRMError(f"{length} tokens exceed the context of {self.chat.max_tokens}")
+
+    def _count(self, spans: Sequence[Span], phase: str) -> TokenCount:
+        for span in spans:
+            self._check_length(len(span.prompt) + len(span.tokens))
+            self.tokens[phase].unshared += len(span.prompt) + len(span.tokens) - 1
+        return self.tokens[phase]
+
+    @torch.no_grad()
+    def generate(
+        self,
+        prompts: Sequence[Tokens],
+        *,
+        seeds: Sequence[int],
+        max_tokens: int,
+        stop: Callable[[Sequence[int]], bool],
+        sampling: Sampling | None = None,
+        frozen: bool = False,
+        cache: str = "state",
+    ) -> list[Sample]:
+        """Continue each prompt. Repeat a prompt to draw several branches of it.
+
+        Args:
+            prompts: token ids.
+            seeds: one a prompt. A sample depends on its own prompt and seed alone.
+            max_tokens: the most tokens to draw for one.
+            stop: given the tokens drawn so far, says whether to end there.
+            sampling: the distribution to draw from.
+            frozen: whether the base model draws.
+            cache: which cache to use. Each keeps the sequences of its last call.
+        """
+        check_range("max_tokens", max_tokens, 1)
+        if len(seeds) != len(prompts) or not all(prompts):
+            raise ActPRMError("each prompt needs one seed and at least one token")
+        if not prompts:
+            return []
+        self._check_length(max(map(len, prompts)) + max_tokens)
+        count = self.tokens["inference"]
+        generators = [np.random.default_rng(seed) for seed in seeds]
+        tokens: list[list[int]] = [[] for _ in prompts]
+        log_probs: list[list[float]] = [[] for _ in prompts]
+        stopped = [False] * len(prompts)
+        decoding = self._pick(frozen=frozen).decode(prompts, count, cache)
+        with self._precision():
+            live, logits = list(range(len(prompts))), next(decoding)
+            while live:
+                distribution = log_distribution(logits, sampling or Sampling())
+                drawn = draw(distribution, [generators[index] for index in live])
+                picked = distribution.gather(-1, drawn[:, None])[:, 0]
+                for index, token, log_prob in zip(
+                    live, drawn.tolist(), picked.tolist(), strict=True
+                ):
+                    tokens[index].append(token)
+                    log_probs[index].append(log_prob)
+                    stopped[index] = stop(tokens[index])
+                live = [i for i in live if not stopped[i] and len(tokens[i]) < max_tokens]
+                if live:
+                    logits = decoding.send({index: tokens[index][-1] for index in live})
+        count.unshared += sum(map(len, prompts)) + sum(map(len, tokens)) - len(prompts)
+        return list(map(Sample, map(tuple, tokens), map(tuple, log_probs), stopped))
+
+    @torch.no_grad()
+    def score(
+        self, spans: Sequence[Span], *, frozen: bool = False, cache: str = "state"
+    ) -> list[Tensor]:
+        """Each span's token log-probs, through the cache and without gradients."""
+        if not spans:
+            return []
+        engine = self._pick(frozen=frozen)
+        with self._precision():
+            features, rows = engine.cached(spans, self._count(spans, "inference"), cache)
+            scores = score_spans(spans, rows, [features], [engine.head], self._vocab_size)
+        return [score.log_probs for score in scores]
+
+    def split(self, spans: Sequence[Span]) -> list[list[int]]:
+        """Indices of the spans, in microbatches of about ``tree_tokens`` that share the most."""
+        if self.shares_prefixes:
+            return tree.split([span.inputs for span in spans], self.tree_tokens)
+        return [[index] for index in range(len(spans))]
+
+    def forward(self, spans: Sequence[Span], *, kl: bool = False) -> list[Scores]:
+        """Each span's token ``log_probs`` with gradients, from one pass over their prefix tree.
+
+        With ``kl``, each also has the exact KL from the policy to the base model at every token.
+        """
+        if not spans:
+            return []
+        if torch.is_grad_enabled():
+            self._engine.forget()  # The coming update will void it, and the graph needs the room.
+        engines = [self._engine, self._pick(frozen=True)] if kl else [self._engine]
+        with self._precision():
+            passes = [
+                engine.packed(spans, self._count(spans, "training"), self.tree_tokens)
+                for engine in engines
+            ]
+            features, heads = [features for features, _ in passes], [e.head for e in engines]
+            return score_spans(spans, passes[0][1], features, heads, self._vocab_size)

@@ -1,0 +1,81 @@
+"""What goes into the model and what comes out, in token ids."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from torch import Tensor
+
+from torchrl_actprm._errors import ActPRMError, check_range
+from torchrl_actprm.data.reply import Tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """A distribution over the next token. The default is the model's own.
+
+    Nothing else shapes it: a model's ``generation_config`` is never read.
+
+    Args:
+        temperature: divides the logits. At 0 the likeliest token has probability 1.
+        banned: tokens that have probability 0.
+    """
+
+    temperature: float = 1.0
+    banned: Tokens = ()
+
+    def __post_init__(self) -> None:
+        check_range("temperature", self.temperature, 0)
+
+
+@dataclass(frozen=True)
+class Span:
+    """Tokens to score: ``tokens[start:]``, after ``prompt`` and ``tokens[:start]``.
+
+    Spans with one prompt are branches of it, and share one copy of it in the cache.
+    """
+
+    prompt: Tokens
+    tokens: Tokens
+    _: KW_ONLY
+    start: int = 0
+    sampling: Sampling = Sampling()
+
+    def __post_init__(self) -> None:
+        if not self.prompt:
+            raise ActPRMError("a prompt needs at least one token")
+        if not 0 <= self.start < len(self.tokens):
+            raise ActPRMError("there are no tokens to score: an action must not be empty")
+
+    @property
+    def targets(self) -> Tokens:
+        """The scored tokens."""
+        return self.tokens[self.start :]
+
+    @property
+    def inputs(self) -> Tokens:
+        """What the model reads. The last token predicts nothing, so it is never computed."""
+        return self.prompt + self.tokens[:-1]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Generated tokens, and whether they ended by themselves and not at the length limit."""
+
+    tokens: Tokens
+    log_probs: tuple[float, ...]
+    stopped: bool
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One value a scored token: its log-prob and, if asked for, the KL to the base model there."""
+
+    log_probs: Tensor
+    kl: Tensor | None = None
+
+
+@dataclass
+class TokenCount:
+    """Tokens put through the model, and those that one pass a sequence would have needed."""
+
+    computed: int = 0
+    unshared: int = 0

@@ -1,0 +1,45 @@
+"""Adapters, the frozen twin of a model, and noticing that weights have changed."""
+
+import copy
+from collections.abc import Sequence
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from torchrl_actprm._errors import ActPRMError
+
+_SAME_SIZE_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def add_lora(model: PreTrainedModel, lora: int | LoraConfig) -> PeftModel:
+    """A rank means that rank on every linear layer but the head, with alpha twice the rank."""
+    if isinstance(lora, int):
+        lora = LoraConfig(
+            r=lora,
+            lora_alpha=2 * lora,
+            target_modules="all-linear",
+            task_type="CAUSAL_LM",
+            fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        )
+    try:
+        return get_peft_model(model, lora)
+    except ValueError as error:
+        raise ActPRMError(f"cannot add LoRA ({error}); give a LoraConfig, or rank 0") from error
+
+
+def twin(model: PreTrainedModel, *, share: bool) -> PreTrainedModel:
+    """A frozen copy. One that shares its tensors is free, and no later adapter shows in it."""
+    tensors = [*model.parameters(), *model.buffers()] if share else []
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors}).requires_grad_(False)
+
+
+def fingerprint(parameters: Sequence[Tensor]) -> list[int]:
+    """A checksum of each tensor's bits.
+
+    A tensor's version counter misses writes through ``.data`` and from other processes.
+    """
+    bits = [p.detach().view(_SAME_SIZE_INTEGERS[p.element_size()]) for p in parameters]
+    return torch.stack([b.sum(dtype=b.dtype) for b in bits]).tolist()

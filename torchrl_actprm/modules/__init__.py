@@ -1,0 +1,8 @@
+"""Policies and their parts, as TensorDict modules. Each rewrites all its outputs on every step."""
+
+from torchrl_actprm.modules.agent import Agent
+from torchrl_actprm.modules.baselines import ExpertPolicy, UniformPolicy
+from torchrl_actprm.modules.sampler import ThoughtSampler
+from torchrl_actprm.modules.scorer import ActionScorer
+
+__all__ = ["ActionScorer", "Agent", "ExpertPolicy", "ThoughtSampler", "UniformPolicy"]

@@ -1,0 +1,175 @@
+"""The deployed policy: it sees the state alone, thinks, and acts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+from torchrl.envs import ExplorationType, exploration_type
+
+from torchrl_actprm._errors import ActPRMError, check_choice, check_range
+from torchrl_actprm._seeds import derive_seed
+from torchrl_actprm._tensordicts import get_objects
+from torchrl_actprm.data.conversation import Conversation
+from torchrl_actprm.data.reply import Reply, Thought, Tokens
+from torchrl_actprm.lm.logits import draw, log_distribution
+from torchrl_actprm.lm.model import LanguageModel
+from torchrl_actprm.lm.spans import Sampling, Span
+from torchrl_actprm.modules import common
+
+Decoding = Literal["auto", "free", "admissible"]
+
+
+@dataclass(frozen=True)
+class _Turn:
+    """A reply up to its action. ``options`` are the admissible actions, if it is to choose."""
+
+    state: Conversation
+    prompt: Tokens
+    options: Sequence[Tokens]
+    thought: Thought | None = None
+    lead: Tokens = ()
+
+    def option_spans(self) -> list[Span]:
+        return [Span(self.prompt, self.lead + o, start=len(self.lead)) for o in self.options]
+
+
+def _choice_distribution(log_probs: Sequence[Tensor], temperature: float) -> Tensor:
+    likelihoods = torch.stack([option.sum() for option in log_probs])
+    return log_distribution(likelihoods, Sampling(temperature=temperature))
+
+
+class Agent(TensorDictModuleBase):
+    """Thinks and then acts, or only acts.
+
+    Reads ``observation``. Writes ``action``, ``weight_version`` and ``action_log_prob``, which is
+    the log-prob of all that was sampled, under the distribution that it was sampled from.
+
+    Args:
+        lm: the model.
+        think: whether a thought comes before each action.
+        decoding: ``"free"`` generates the action. ``"admissible"`` draws one of the env's
+            admissible actions by its likelihood, normalised over them. ``"auto"`` does so wherever
+            the env lists any.
+        temperature: of thoughts and actions. At 0, and under TorchRL's deterministic exploration
+            types, the likeliest is taken.
+        seed: with the episode and the turn, decides each reply.
+
+    Examples:
+        >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> BabyAIEnv("GoToObj").rollout(1, Agent(lm, think=False))["action_log_prob"].shape
+        torch.Size([1, 1, 1])
+    """
+
+    def __init__(
+        self,
+        lm: LanguageModel,
+        *,
+        think: bool = True,
+        decoding: Decoding = "auto",
+        temperature: float = 1.0,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        check_choice("decoding", decoding, Decoding)
+        check_range("temperature", temperature, 0)
+        self.in_keys = ["observation", *common.SEED_KEYS]
+        self.out_keys = ["action", "action_log_prob", "weight_version"]
+        self.lm, self.think, self.decoding = lm, think, decoding
+        self.temperature, self.seed = temperature, seed
+
+    def _open(self, state: Conversation, *, choose: bool) -> _Turn:
+        if choose and not state.admissible:
+            raise ActPRMError("the env lists no admissible actions; use free decoding")
+        chat = self.lm.chat
+        options = [chat.action_tokens(action) for action in state.admissible] if choose else []
+        prompt = chat.prompt(state, action_length=max(map(len, options), default=0))
+        return _Turn(state, prompt, options, lead=chat.no_thought)
+
+    def _choose(self, turns: dict[int, _Turn], seeds: list[int], heat: float) -> dict[int, Reply]:
+        scores = iter(self.lm.score([s for turn in turns.values() for s in turn.option_spans()]))
+        replies = {}
+        for row, turn in turns.items():
+            log_probs = _choice_distribution([next(scores) for _ in turn.options], heat)
+            index = int(draw(log_probs[None], [np.random.default_rng(seeds[row])]))
+            replies[row] = Reply(
+                turn.state.admissible[index],
+                action_tokens=turn.options[index],
+                action_log_probs=(float(log_probs[index]),),
+                chosen=True,
+            )
+        return replies
+
+    def _write(self, turns: dict[int, _Turn], seeds: list[int], heat: float) -> dict[int, Reply]:
+        chat = self.lm.chat
+        samples = self.lm.generate(
+            [turn.prompt + turn.lead for turn in turns.values()],
+            seeds=[seeds[row] for row in turns],
+            max_tokens=chat.context.action_tokens,
+            stop=chat.ends_action,
+            sampling=chat.action_sampling(heat),
+        )
+        return {
+            row: Reply(
+                chat.read_action(s.tokens), action_tokens=s.tokens, action_log_probs=s.log_probs
+            )
+            for row, s in zip(turns, samples, strict=True)
+        }
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        heat = self.temperature if exploration_type() in (None, ExplorationType.RANDOM) else 0.0
+        turns = {}
+        for row, state in common.states_in_play(tensordict).items():
+            auto = self.decoding == "auto" and bool(state.admissible)
+            turns[row] = self._open(state, choose=auto or self.decoding == "admissible")
+        seeds = common.step_seeds(tensordict, self.seed)
+        if self.think:
+            prompts = [turn.prompt for turn in turns.values()]
+            thoughts = common.think(self.lm, prompts, [seeds[r] for r in turns], temperature=heat)
+            for row, thought in zip(list(turns), thoughts, strict=True):
+                turns[row] = replace(turns[row], thought=thought, lead=thought.tokens)
+        seeds = [derive_seed(seed, "action") for seed in seeds]
+        replies = self._choose({r: t for r, t in turns.items() if t.options}, seeds, heat)
+        replies |= self._write({r: t for r, t in turns.items() if not t.options}, seeds, heat)
+        for row, reply in replies.items():
+            own = turns[row].thought
+            message = replace(reply.message, thought=None if own is None else own.text)
+            replies[row] = replace(reply, message=message, thought=own, temperature=heat)
+        common.set_replies(tensordict, replies)
+        common.stamp_version(tensordict, self.lm)
+        return tensordict
+
+    def log_prob(self, tensordict: TensorDictBase) -> Tensor:
+        """The ``action_log_prob`` of these replies under today's weights, with gradients."""
+        chat, replies = self.lm.chat, get_objects(tensordict, "action")
+        thinking, acting = {}, {}
+        for row, state in common.states_in_play(tensordict).items():
+            reply = replies[row]
+            turn = self._open(state, choose=reply.chosen)
+            if (thought := reply.thought) is not None:
+                turn = replace(turn, lead=thought.tokens)
+                thinking[row] = Span(
+                    turn.prompt + thought.opening,
+                    thought.sampled,
+                    sampling=chat.thought_sampling(thought.temperature),
+                )
+            sampling = chat.action_sampling(reply.temperature)
+            written = Span(turn.prompt + turn.lead, reply.action_tokens, sampling=sampling)
+            acting[row] = turn.option_spans() or [written]
+        spans = [*thinking.values(), *(span for group in acting.values() for span in group)]
+        scores = (score.log_probs for score in self.lm(spans))
+        totals = torch.zeros(len(replies), device=self.lm.model.device)
+        for row in thinking:
+            totals[row] += next(scores).sum()
+        for row, group in acting.items():
+            reply, parts = replies[row], [next(scores) for _ in group]
+            if reply.chosen:
+                index = [span.targets for span in group].index(reply.action_tokens)
+                totals[row] += _choice_distribution(parts, reply.temperature)[index]
+            else:
+                totals[row] += parts[0].sum()
+        return totals.reshape(*tensordict.batch_size, 1)

@@ -1,0 +1,59 @@
+"""Policies without a model."""
+
+import math
+import random
+
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.data.reply import Reply
+from torchrl_actprm.envs.world import WorldEnv
+from torchrl_actprm.modules import common
+
+
+class ExpertPolicy(TensorDictModuleBase):
+    """Plays an env's own expert. It must run in the process that holds ``env``.
+
+    Examples:
+        >>> env = BabyAIEnv("GoToObj")
+        >>> env.rollout(64, ExpertPolicy(env))["next", "reward"].sum().item()
+        1.0
+    """
+
+    def __init__(self, env: WorldEnv) -> None:
+        super().__init__()
+        self.in_keys, self.out_keys = ["observation"], ["action", "action_log_prob"]
+        self._advise = env.expert_actions
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        common.set_replies(tensordict, dict(enumerate(map(Reply, self._advise()))))
+        return tensordict
+
+
+class UniformPolicy(TensorDictModuleBase):
+    """Takes each admissible action with equal probability, seeded by episode and turn.
+
+    Examples:
+        >>> step = BabyAIEnv("GoToObj").rollout(1, UniformPolicy())
+        >>> round(1 / step["action_log_prob"].exp().item())
+        6
+    """
+
+    def __init__(self, *, seed: int = 0) -> None:
+        super().__init__()
+        self.in_keys = ["observation", *common.SEED_KEYS]
+        self.out_keys = ["action", "action_log_prob"]
+        self.seed = seed
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        seeds, replies = common.step_seeds(tensordict, self.seed), {}
+        for row, state in common.states_in_play(tensordict).items():
+            if not state.admissible:
+                raise ActPRMError("the env lists no admissible actions to pick from")
+            action = random.Random(seeds[row]).choice(state.admissible)
+            replies[row] = Reply(
+                action, action_log_probs=(-math.log(len(state.admissible)),), chosen=True
+            )
+        common.set_replies(tensordict, replies)
+        return tensordict

@@ -1,0 +1,80 @@
+"""What the policies share: finding the rows in play, seeding them, and drawing thoughts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from torchrl_actprm._seeds import derive_seed
+from torchrl_actprm._tensordicts import get_objects, stack_objects
+from torchrl_actprm.data.conversation import Conversation
+from torchrl_actprm.data.reply import NO_REPLY, Reply, Thought, Tokens, View
+from torchrl_actprm.lm.model import LanguageModel
+
+SEED_KEYS = ["episode_id", "turn", "rollout"]
+
+
+def states_in_play(tensordict: TensorDictBase) -> dict[int, Conversation]:
+    """The observations of the rows that aren't idle, by flat index."""
+    states = enumerate(get_objects(tensordict, "observation"))
+    return {row: state for row, state in states if state.messages}
+
+
+def step_seeds(tensordict: TensorDictBase, seed: int) -> list[int]:
+    """A seed a row that depends on its episode and turn, and not on its place in the batch."""
+    columns = (tensordict.get(key).reshape(-1).tolist() for key in SEED_KEYS)
+    return [derive_seed(seed, *step) for step in zip(*columns, strict=True)]
+
+
+def set_objects(tensordict: TensorDictBase, key: str, values: Mapping[int, Any], idle: Any) -> None:
+    objects = [values.get(row, idle) for row in range(tensordict.numel())]
+    tensordict.set(key, stack_objects(objects, tensordict.batch_size))
+
+
+def set_numbers(
+    tensordict: TensorDictBase,
+    key: str,
+    values: Mapping[int, Sequence[float]],
+    *,
+    width: int = 1,
+    dtype: torch.dtype = torch.float32,
+) -> None:
+    """Write a ``[..., width]`` entry that is 0 in idle rows."""
+    rows = [values.get(row, [0] * width) for row in range(tensordict.numel())]
+    tensordict.set(key, torch.tensor(rows, dtype=dtype).reshape(*tensordict.batch_size, width))
+
+
+def set_replies(tensordict: TensorDictBase, replies: Mapping[int, Reply]) -> None:
+    set_objects(tensordict, "action", replies, NO_REPLY)
+    set_numbers(tensordict, "action_log_prob", {row: [r.log_prob] for row, r in replies.items()})
+
+
+def stamp_version(tensordict: TensorDictBase, lm: LanguageModel) -> None:
+    tensordict.set("weight_version", torch.full((*tensordict.batch_size, 1), lm.version))
+
+
+def think(
+    lm: LanguageModel,
+    prompts: Sequence[Tokens],
+    seeds: Sequence[int],
+    *,
+    temperature: float,
+    proposal: View = "state",
+    frozen: bool = False,
+) -> list[Thought]:
+    """One thought a prompt."""
+    chat = lm.chat
+    samples = lm.generate(
+        [prompt + chat.opening for prompt in prompts],
+        seeds=seeds,
+        max_tokens=chat.context.thought_tokens,
+        stop=chat.ends_thought,
+        sampling=chat.thought_sampling(temperature),
+        frozen=frozen,
+        cache=proposal,
+    )
+    return [
+        chat.read_thought(sample, temperature=temperature, proposal=proposal, frozen=frozen)
+        for sample in samples
+    ]

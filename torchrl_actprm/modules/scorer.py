@@ -1,0 +1,119 @@
+"""Act-PRM's reward: how likely a thought makes the logged action."""
+
+import math
+from typing import Literal
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+
+from torchrl_actprm._errors import check_choice, check_range
+from torchrl_actprm._tensordicts import get_objects
+from torchrl_actprm.data.reply import Reply
+from torchrl_actprm.lm.model import LanguageModel
+from torchrl_actprm.lm.spans import Span
+from torchrl_actprm.modules import common
+
+RewardKind = Literal["mean", "exact"]
+Penalize = Literal["log", "reward"]
+
+
+class ActionScorer(TensorDictModuleBase):
+    """Scores each candidate in natural order (state, thought, action), and picks the best.
+
+    Reads ``observation``, ``logged_action`` and ``candidates``. Writes, as ``[..., G]``:
+
+    - ``candidate_log_reward``: the log of each reward, before any penalty;
+    - ``candidate_penalty``: ``length_penalty`` times the thought's share of the longest length;
+
+    and one a row:
+
+    - ``no_thought_log_reward``: the same score after an empty thought;
+    - ``action``: the logged action with the best thought, which is candidate number ``chosen``;
+    - ``chosen_reward``: its reward after the penalty, which a replay env passes on;
+    - ``action_log_prob``: the log-prob of that thought under its proposal.
+
+    Args:
+        lm: the model.
+        reward: ``"mean"`` is ``exp(mean log p)`` over the action's tokens, and ``"exact"`` is the
+            action's whole likelihood.
+        frozen: whether the base model scores, and not the policy.
+        length_penalty: what a thought of the greatest allowed length loses.
+        penalize: whether that comes off the ``"log"`` of the reward, as ``em`` weights take it, or
+            off the ``"reward"``, as the other rules do.
+
+    Examples:
+        >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> policy = TensorDictSequential(ThoughtSampler(lm, num_thoughts=2), ActionScorer(lm))
+        >>> log = Episode((Message("user", "Hello?"), Message("assistant", "Hi.")))
+        >>> LogReplayEnv([log]).rollout(1, policy)["candidate_log_reward"].shape
+        torch.Size([1, 1, 2])
+    """
+
+    def __init__(
+        self,
+        lm: LanguageModel,
+        *,
+        reward: RewardKind = "mean",
+        frozen: bool = False,
+        length_penalty: float = 0.0,
+        penalize: Penalize = "log",
+    ) -> None:
+        super().__init__()
+        check_choice("reward", reward, RewardKind)
+        check_choice("penalize", penalize, Penalize)
+        check_range("length_penalty", length_penalty, 0)
+        self.in_keys = ["observation", "logged_action", "candidates"]
+        self.out_keys = [
+            "candidate_log_reward",
+            "candidate_penalty",
+            "no_thought_log_reward",
+            "chosen",
+            "chosen_reward",
+            "action",
+            "action_log_prob",
+        ]
+        self.lm, self.reward, self.frozen = lm, reward, frozen
+        self.length_penalty, self.penalize = length_penalty, penalize
+        if frozen:
+            lm.keep_base()
+
+    def _merit(self, log_reward: float, penalty: float) -> tuple[float, float]:
+        """The penalised reward, and what breaks ties between rewards that underflow."""
+        if self.penalize == "log":
+            return math.exp(log_reward - penalty), log_reward - penalty
+        return math.exp(log_reward) - penalty, log_reward
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        chat = self.lm.chat
+        states = common.states_in_play(tensordict)
+        actions = get_objects(tensordict, "logged_action")
+        groups = [group.thoughts for group in get_objects(tensordict, "candidates")]
+        tokens = {row: chat.action_tokens(actions[row]) for row in states}
+        spans = []
+        for row, state in states.items():
+            prompt = chat.prompt(state, action_length=len(tokens[row]))
+            leads = [thought.tokens for thought in groups[row]] + [chat.empty_thought]
+            spans += [Span(prompt, lead + tokens[row], start=len(lead)) for lead in leads]
+        reduce = torch.mean if self.reward == "mean" else torch.sum
+        scores = iter([float(reduce(s)) for s in self.lm.score(spans, frozen=self.frozen)])
+
+        log_rewards, penalties, baselines, chosen, rewards, replies = {}, {}, {}, {}, {}, {}
+        per_token = self.length_penalty / chat.context.thought_tokens
+        for row in states:
+            log_rewards[row] = [next(scores) for _ in groups[row]]
+            baselines[row] = [next(scores)]
+            penalties[row] = [per_token * len(thought.sampled) for thought in groups[row]]
+            merits = list(map(self._merit, log_rewards[row], penalties[row]))
+            best = merits.index(max(merits))
+            chosen[row], rewards[row], thought = [best], [merits[best][0]], groups[row][best]
+            message = actions[row].action(thought=thought.text)
+            replies[row] = Reply(message, thought=thought, action_tokens=tokens[row])
+
+        common.set_numbers(tensordict, "candidate_log_reward", log_rewards, width=len(groups[0]))
+        common.set_numbers(tensordict, "candidate_penalty", penalties, width=len(groups[0]))
+        common.set_numbers(tensordict, "no_thought_log_reward", baselines)
+        common.set_numbers(tensordict, "chosen", chosen, dtype=torch.int64)
+        common.set_numbers(tensordict, "chosen_reward", rewards)
+        common.set_replies(tensordict, replies)
+        return tensordict

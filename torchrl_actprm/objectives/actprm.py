@@ -1,0 +1,180 @@
+"""The Act-PRM loss: weighted likelihood of thoughts and logged actions, on a packed tree."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.objectives import LossModule
+
+from torchrl_actprm._errors import ActPRMError, check_choice, check_range
+from torchrl_actprm._tensordicts import get_objects
+from torchrl_actprm.data.conversation import Conversation, Message
+from torchrl_actprm.data.reply import Thought, Tokens, View
+from torchrl_actprm.data.worked_examples import WorkedExample, read_examples
+from torchrl_actprm.lm.model import LanguageModel
+from torchrl_actprm.lm.spans import Span
+
+Views = Literal["state", "hindsight", "both"]
+
+
+@dataclass(frozen=True)
+class _Term:
+    """One candidate in one view, with weights that are already normalised."""
+
+    span: Span
+    thought: Thought
+    view: View
+    thought_weight: float
+    action_weight: float
+    share: float
+
+
+class ActPRMLoss(LossModule):
+    """``-sum(weight * log p) / logged steps``, over the tokens of every candidate.
+
+    Sampled tokens take the ``thought_weight``. The delimiters and the logged action take the
+    ``action_weight``. Calling the module returns ``loss_actprm`` and ``loss_kl`` with one graph for
+    the whole batch. :meth:`backward` gives the same gradient in bounded memory.
+
+    Args:
+        lm: the model.
+        view: ``"state"`` trains ``log p(z, x | s)``, ``"hindsight"`` trains ``log p(z | s, x)``,
+            and ``"both"`` their sum.
+        examples: of the hindsight prompt: the sampler's. By default, the generic ones.
+        kl_coeff: weighs the exact KL to the base model, summed over a thought's sampled tokens and
+            averaged over candidates.
+        max_ratio: if given, each sampled token is also weighed by its importance ratio, capped
+            here. That applies only to thoughts that the policy drew, at temperature 1, in the view
+            being trained.
+
+    Examples:
+        >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> policy = TensorDictSequential(ThoughtSampler(lm, num_thoughts=2), ActionScorer(lm))
+        >>> log = Episode((Message("user", "Hello?"), Message("assistant", "Hi.")))
+        >>> batch = BanditWeights()(LogReplayEnv([log]).rollout(1, policy))
+        >>> ActPRMLoss(lm)(batch)["loss_actprm"].backward()
+    """
+
+    @dataclass
+    class _AcceptedKeys:
+        """The entries that the loss reads. Rename them with ``set_keys``."""
+
+        observation: NestedKey = "observation"
+        logged_action: NestedKey = "logged_action"
+        candidates: NestedKey = "candidates"
+        thought_weight: NestedKey = "thought_weight"
+        action_weight: NestedKey = "action_weight"
+        share: NestedKey = "share"
+
+    default_keys = _AcceptedKeys
+    out_keys = ["loss_actprm", "loss_kl"]  # noqa: RUF012
+
+    def __init__(
+        self,
+        lm: LanguageModel,
+        *,
+        view: Views = "state",
+        examples: Sequence[WorkedExample] | None = None,
+        kl_coeff: float = 0.0,
+        max_ratio: float | None = None,
+    ) -> None:
+        super().__init__()
+        check_choice("view", view, Views)
+        check_range("kl_coeff", kl_coeff, 0)
+        check_range("max_ratio", max_ratio, 1)
+        self.lm, self.view, self.kl_coeff, self.max_ratio = lm, view, kl_coeff, max_ratio
+        self.examples = read_examples() if examples is None else tuple(examples)
+        if kl_coeff > 0:
+            lm.keep_base()
+
+    @property
+    def functional(self) -> bool:
+        return False
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        return list(vars(self.tensor_keys).values())
+
+    def _forward_value_estimator_keys(self, **kwargs: Any) -> None:
+        """There is no value estimator to tell."""
+
+    def _views(self, state: Conversation, action: Message) -> Iterator[tuple[View, Tokens, Tokens]]:
+        """Each trained view, with what comes before and after a thought in it."""
+        chat = self.lm.chat
+        if self.view != "hindsight":
+            tokens = chat.action_tokens(action)
+            yield "state", chat.prompt(state, action_length=len(tokens)), tokens
+        if self.view != "state":
+            yield "hindsight", chat.hindsight_prompt(state, action, self.examples), ()
+
+    def _terms(self, batch: TensorDictBase) -> list[_Term]:
+        keys = self.tensor_keys
+        states = get_objects(batch, keys.observation)
+        actions = get_objects(batch, keys.logged_action)
+        groups = get_objects(batch, keys.candidates)
+        rows = [row for row, state in enumerate(states) if state.messages]
+        if not rows:
+            raise ActPRMError("the batch has no logged step to train on")
+        names = (keys.thought_weight, keys.action_weight, keys.share)
+        weights = torch.stack([batch[name] for name in names], -1).reshape(len(states), -1, 3)[rows]
+        if not weights.isfinite().all() or (weights[..., 1:] < 0).any():
+            raise ActPRMError("weights must be finite, and only a thought's may be negative")
+        weights = weights.double() / weights[..., 2].double().sum()
+        return [
+            _Term(Span(prompt, thought.tokens + after), thought, view, *weight)
+            for row, group_weights in zip(rows, weights.tolist(), strict=True)
+            for view, prompt, after in self._views(states[row], actions[row])
+            for thought, weight in zip(groups[row].thoughts, group_weights, strict=True)
+            if weight[0] or weight[1] or self.kl_coeff
+        ]
+
+    def _rescoring(self, term: _Term) -> Span | None:
+        """The span that gives a term's importance ratios, if it has any."""
+        thought = term.thought
+        on_policy = thought.proposal == term.view and not thought.frozen
+        if self.max_ratio is None or not on_policy or thought.temperature != 1:
+            return None
+        prompt = term.span.prompt + thought.opening
+        return Span(prompt, thought.sampled, sampling=self.lm.chat.thought_sampling(1.0))
+
+    def _losses(self, terms: Sequence[_Term]) -> Tensor:
+        again = [self._rescoring(term) for term in terms]
+        scores = self.lm([t.span for t in terms] + list(filter(None, again)), kl=self.kl_coeff > 0)
+        rescored = iter(scores[len(terms) :])
+        likelihood = kl = torch.zeros((), device=self.lm.model.device)
+        for term, score, span in zip(terms, scores, again, strict=False):
+            start = len(term.thought.opening)
+            sampled = slice(start, start + len(term.thought.sampled))
+            weights = torch.full_like(score.log_probs, term.action_weight)
+            weights[sampled] = term.thought_weight
+            if span is not None:
+                log_ratio = next(rescored).log_probs.detach() - weights.new_tensor(
+                    term.thought.log_probs
+                )
+                weights[sampled] *= log_ratio.exp().clamp(max=self.max_ratio)
+            likelihood = likelihood + (weights * score.log_probs).sum()
+            if score.kl is not None:
+                kl = kl + term.share * score.kl[sampled].sum()
+        return torch.stack([-likelihood, self.kl_coeff * kl])
+
+    def _output(self, losses: Tensor) -> TensorDictBase:
+        return TensorDict(dict(zip(self.out_keys, losses, strict=True)))
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        losses = self._losses(terms := self._terms(tensordict))
+        if not terms:  # Every weight is 0, and so is the gradient.
+            losses = losses + 0 * self.lm.trainable_parameters()[0].sum()
+        return self._output(losses)
+
+    def backward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Add the batch's gradient to the model, one tree at a time, and return the losses."""
+        terms = self._terms(tensordict)
+        total = torch.zeros(len(self.out_keys), device=self.lm.model.device)
+        for indices in self.lm.split([term.span for term in terms]):
+            losses = self._losses([terms[index] for index in indices])
+            losses.sum().backward()
+            total += losses.detach()
+        return self._output(total)

@@ -1,0 +1,99 @@
+"""Returns and weights over whole groups of rollouts.
+
+A collector's cut sets ``done`` just as an episode's end does. Only the env's own ``episode_end``
+says that a trajectory is whole, so fragments wait here until their entire group has it.
+"""
+
+import math
+from collections import defaultdict
+
+import torch
+from tensordict import TensorDictBase
+
+from torchrl_actprm._errors import ActPRMError, check_choice, check_range
+from torchrl_actprm.objectives.weights import (
+    SCORE_KEYS,
+    Rule,
+    group_figures,
+    group_weights,
+    penalised,
+)
+
+
+class RolloutWeights:
+    """Credits each thought with its rollout's later rewards: Act-PRM's ``rollouts`` mode.
+
+    Call it on every batch, in order, from a ``LogReplayEnv`` with ``rollouts`` rows an episode and
+    one candidate a row. It returns the steps of the groups that ended, as a ``[steps, rollouts]``
+    batch, or ``None`` if none did. That batch has the entries of :class:`BanditWeights`, and each
+    step's ``return``. An episode that ``max_turns`` ends has no rewards beyond it.
+
+    Args:
+        rollouts: the size of a group.
+        gamma: the discount. At 0, a step's return is its reward.
+        rule: as in :class:`BanditWeights`, over returns. ``"centered"`` subtracts the mean of the
+            *other* rollouts' returns at that step.
+        top_k: the ``k`` of ``"top-k"``.
+
+    Examples:
+        >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> policy = TensorDictSequential(ThoughtSampler(lm, num_thoughts=1), ActionScorer(lm))
+        >>> log = Episode((Message("user", "Hello?"), Message("assistant", "Hi.")))
+        >>> RolloutWeights(rollouts=2)(LogReplayEnv([log], rollouts=2).rollout(1, policy)).shape
+        torch.Size([1, 2])
+    """
+
+    def __init__(
+        self, *, rollouts: int, gamma: float = 1.0, rule: Rule = "centered", top_k: int = 1
+    ) -> None:
+        check_range("rollouts", rollouts, 1)
+        check_range("gamma", gamma, 0, 1)
+        check_choice("rule", rule, Rule)
+        check_range("top_k", top_k, 1)
+        self.rollouts, self.gamma, self.rule, self.top_k = rollouts, gamma, rule, top_k
+        self._waiting: defaultdict[int, list[TensorDictBase]] = defaultdict(list)
+
+    def __call__(self, batch: TensorDictBase) -> TensorDictBase | None:
+        if batch.ndim != 2 or batch.shape[0] % self.rollouts:
+            raise ActPRMError(
+                f"expected a [groups * {self.rollouts}, time] batch, not {batch.shape}"
+            )
+        if batch["candidate_log_reward"].shape[-1] != 1:
+            raise ActPRMError("a rollout has one thought a step: sample with num_thoughts=1")
+        ended = []
+        for first in range(0, batch.shape[0], self.rollouts):
+            for step in batch[first : first + self.rollouts].unbind(1):
+                if step["episode"][0] >= 0 and (group := self._add(step)) is not None:
+                    ended.append(self._weigh(group))
+        if len(self._waiting) > batch.shape[0] // self.rollouts:
+            raise ActPRMError("an episode was reset before it ended; turn reset_at_each_iter off")
+        return torch.cat(ended) if ended else None
+
+    def _add(self, step: TensorDictBase) -> TensorDictBase | None:
+        episode_ids = step["episode_id"].unique().tolist()
+        if len(episode_ids) > 1 or step["rollout"].flatten().tolist() != list(range(self.rollouts)):
+            raise ActPRMError(f"the env must replay each episode with rollouts={self.rollouts}")
+        steps = self._waiting[episode_ids[0]]
+        if (step["turn"] != len(steps)).any():
+            raise ActPRMError("a batch is missing or repeated: pass each one, once and in order")
+        steps.append(step.clone())  # A collector may write the next batch over this one.
+        if not step["next", "episode_end"].all():
+            return None
+        return torch.stack(self._waiting.pop(episode_ids[0]))
+
+    def _weigh(self, group: TensorDictBase) -> TensorDictBase:
+        log_reward, penalty, no_thought = (group[key][..., 0] for key in SCORE_KEYS)
+        returns, log_returns = penalised(log_reward, penalty)
+        if self.gamma > 0:
+            for turn in reversed(range(len(returns) - 1)):
+                returns[turn] += self.gamma * returns[turn + 1]
+                later = math.log(self.gamma) + log_returns[turn + 1]
+                log_returns[turn] = torch.logaddexp(log_returns[turn], later)
+        entries = group_weights(
+            returns, log_returns, rule=self.rule, top_k=self.top_k, leave_one_out=True
+        )
+        entries |= group_figures(log_returns, log_reward, no_thought)
+        entries["return"] = (log_returns.exp() if self.rule == "em" else returns).float()
+        return group.update(
+            {k: v.expand(group.shape)[..., None].clone() for k, v in entries.items()}
+        )

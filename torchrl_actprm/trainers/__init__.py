@@ -1,0 +1,17 @@
+"""Short loops over the other parts, and the folder that a run leaves."""
+
+from torchrl_actprm.settings import ActPRMSettings
+from torchrl_actprm.trainers.actprm import train_actprm
+from torchrl_actprm.trainers.live import Evaluation, collect_logs, evaluate
+from torchrl_actprm.trainers.relabel import relabel
+from torchrl_actprm.trainers.run import Run
+
+__all__ = [
+    "ActPRMSettings",
+    "Evaluation",
+    "Run",
+    "collect_logs",
+    "evaluate",
+    "relabel",
+    "train_actprm",
+]

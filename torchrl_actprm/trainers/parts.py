@@ -1,0 +1,49 @@
+"""The sampler, scorer and weights that a run's settings describe."""
+
+from collections.abc import Callable
+
+from tensordict import TensorDictBase
+
+from torchrl_actprm.data.reply import View
+from torchrl_actprm.data.worked_examples import read_examples
+from torchrl_actprm.lm.model import LanguageModel
+from torchrl_actprm.modules import ActionScorer, ThoughtSampler
+from torchrl_actprm.objectives import BanditWeights, RolloutWeights
+from torchrl_actprm.settings import ActPRMSettings
+
+
+def make_sampler(
+    lm: LanguageModel, settings: ActPRMSettings, *, proposal: View, num_thoughts: int
+) -> ThoughtSampler:
+    return ThoughtSampler(
+        lm,
+        num_thoughts=num_thoughts,
+        proposal=proposal,
+        examples=read_examples(settings.examples),
+        frozen_hindsight=settings.frozen_hindsight,
+        temperature=settings.temperature,
+        seed=settings.seed,
+    )
+
+
+def make_scorer(lm: LanguageModel, settings: ActPRMSettings) -> ActionScorer:
+    return ActionScorer(
+        lm,
+        reward=settings.reward,
+        frozen=settings.scorer == "base",
+        length_penalty=settings.length_penalty,
+        penalize="log" if settings.rule == "em" else "reward",
+    )
+
+
+def make_weights(settings: ActPRMSettings) -> Callable[[TensorDictBase], TensorDictBase | None]:
+    """A function from a collector's batch to weighted steps along the first dimension, if any."""
+    if settings.mode == "rollouts":
+        return RolloutWeights(
+            rollouts=settings.num_thoughts,
+            gamma=settings.gamma,
+            rule=settings.rule,
+            top_k=settings.top_k,
+        )
+    weights = BanditWeights(rule=settings.rule, top_k=settings.top_k)
+    return lambda batch: weights(batch.reshape(-1))

@@ -1,0 +1,78 @@
+"""The run folder."""
+
+import csv
+import shutil
+from pathlib import Path
+from typing import Any, Self
+
+from torchrl.record.loggers import CSVLogger
+
+from torchrl_actprm import __version__
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.data.files import PathLike, check_unused, read_versioned, write_versioned
+from torchrl_actprm.lm.model import LanguageModel
+
+FORMAT_VERSION = 1
+_RECORD = "run.json"
+_METRICS = "metrics"
+
+
+class Run:
+    """A run's folder: ``run.json``, ``metrics/``, and the models ``best/`` and ``final/``.
+
+    Attributes:
+        folder: where it is.
+        record: what ``run.json`` holds: the settings, the model, the data and the results so far.
+    """
+
+    def __init__(self, folder: PathLike) -> None:
+        self.folder = Path(folder)
+        if not (self.folder / _RECORD).is_file():
+            raise ActPRMError(f"{folder} is not a run folder: it has no {_RECORD}")
+        self.record = read_versioned(self.folder / _RECORD, FORMAT_VERSION)
+        self._logger: CSVLogger | None = None
+
+    @classmethod
+    def create(cls, folder: PathLike, **record: Any) -> Self:
+        """Start a run in a new or empty folder."""
+        check_unused(folder)
+        write_versioned(Path(folder) / _RECORD, FORMAT_VERSION, {"package": __version__, **record})
+        return cls(folder)
+
+    @property
+    def best(self) -> Path:
+        """The folder of the best model."""
+        if not (self.folder / "best").is_dir():
+            raise ActPRMError(f"{self.folder} has no model yet: its first validation saves one")
+        return self.folder / "best"
+
+    def metrics(self) -> dict[str, list[tuple[int, float]]]:
+        """Each metric's updates and values, by a name such as ``"train/loss_actprm"``."""
+        root, curves = self.folder / _METRICS / "scalars", {}
+        for path in sorted(root.rglob("*.csv")):
+            rows = csv.reader(path.read_text().splitlines())
+            name = path.relative_to(root).with_suffix("").as_posix()
+            curves[name] = [(int(update), float(value)) for update, value in rows]
+        return curves
+
+    def note(self, **fields: Any) -> None:
+        """Add to the record, or replace some of it."""
+        self.record |= fields
+        write_versioned(self.folder / _RECORD, FORMAT_VERSION, self.record)
+
+    def log(self, group: str, metrics: dict[str, float], update: int) -> None:
+        """Append to the metrics ``group/name``."""
+        if self._logger is None:
+            self._logger = CSVLogger(_METRICS, log_dir=str(self.folder))
+        for name, value in metrics.items():
+            self._logger.log_scalar(f"{group}/{name}", value, step=update)
+
+    def save(self, lm: LanguageModel, name: str) -> None:
+        """Write a model folder. The one that it replaces goes only once it is whole."""
+        target, new, old = (self.folder / f for f in (name, f".{name}.new", f".{name}.old"))
+        lm.save(new)
+        if target.exists():
+            target.rename(old)
+        new.rename(target)
+        if old.exists():
+            shutil.rmtree(old)

@@ -1,0 +1,77 @@
+"""Validation during a run: the same held-out steps and live tasks, with the same seeds, each time."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from tensordict.nn import TensorDictModule, TensorDictSequential
+
+from torchrl_actprm._tensordicts import get_objects
+from torchrl_actprm.collectors.stock import play
+from torchrl_actprm.data.conversation import Episode
+from torchrl_actprm.envs import LogReplayEnv, make_env
+from torchrl_actprm.envs.world import WorldEnv
+from torchrl_actprm.lm.model import LanguageModel
+from torchrl_actprm.modules import ActionScorer, Agent
+from torchrl_actprm.settings import ActPRMSettings
+from torchrl_actprm.trainers.live import evaluate
+from torchrl_actprm.trainers.metrics import thought_metrics
+from torchrl_actprm.trainers.parts import make_sampler
+
+_LIVE_ROWS = 32
+_FIGURES = {
+    "likelihood_state": "candidate_log_reward",
+    "likelihood_no_thought": "no_thought_log_reward",
+    "likelihood_hindsight": "hindsight_log_reward",
+}
+
+
+def held_out_metrics(
+    lm: LanguageModel, episodes: Sequence[Episode], settings: ActPRMSettings
+) -> dict[str, float]:
+    """The logged actions' mean likelihood a token, after one thought of each kind.
+
+    No thought is picked by its score, and only state thoughts stay in the context, so no logged
+    action reaches the state figure.
+    """
+    scorer = ActionScorer(lm)
+    policy = TensorDictSequential(
+        make_sampler(lm, settings, proposal="hindsight", num_thoughts=1),
+        scorer,
+        TensorDictModule(lambda score: score, ["candidate_log_reward"], ["hindsight_log_reward"]),
+        make_sampler(lm, settings, proposal="state", num_thoughts=1),
+        scorer,
+    )
+    env = LogReplayEnv(
+        episodes,
+        num_envs=min(settings.num_envs, len(episodes), settings.eval_steps),
+        calls_only=settings.calls_only,
+        max_turns=settings.max_turns,
+        max_episodes=len(episodes),
+        seed=settings.seed,
+    )
+    figures: dict[str, list[float]] = {name: [] for name in _FIGURES}
+    replies = []
+    for steps in play(env, policy):
+        replies += get_objects(steps, "action")
+        for name, key in _FIGURES.items():
+            figures[name] += steps[key].exp().flatten().tolist()
+        if len(replies) >= settings.eval_steps:
+            break
+    means = {name: fmean(values) for name, values in figures.items()}
+    return means | thought_metrics([reply.thought for reply in replies]) | {"steps": len(replies)}
+
+
+def validation_env(name: str, settings: ActPRMSettings, *, tools: bool) -> WorldEnv:
+    return make_env(
+        name,
+        num_envs=min(settings.env_episodes, _LIVE_ROWS),
+        actions="tools" if tools else "commands",
+        split="validation",
+        max_turns=settings.env_max_turns,
+        max_episodes=settings.env_episodes,
+    )
+
+
+def live_metrics(lm: LanguageModel, env: WorldEnv) -> dict[str, float]:
+    result = evaluate(env, Agent(lm, temperature=0.0))
+    return {"success_rate": result.success_rate, "mean_turns": result.mean_turns}
