@@ -35,7 +35,7 @@ def make_collector(
         frames_per_batch=frames_per_batch,
         set_truncated=True,
         use_buffers=False,
-        **options,
+        **{"auto_register_policy_transforms": False, **options},
     )
 
 

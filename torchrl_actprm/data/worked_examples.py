@@ -9,7 +9,7 @@ from torchrl_actprm.data.conversation import Message
 from torchrl_actprm.data.files import PathLike, read_records
 from torchrl_actprm.data.records import expect, parse_message
 
-_BUILT_IN = ("generic", "babyai")
+BUILT_IN = ("generic", "babyai")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +45,6 @@ def read_examples(source: PathLike = "generic") -> tuple[WorkedExample, ...]:
         >>> read_examples("babyai")[0].action.role
         'assistant'
     """
-    if source in _BUILT_IN:
+    if source in BUILT_IN:
         source = Path(__file__).parent / "examples" / f"{source}.jsonl"
     return tuple(read_records(source, _parse))

@@ -6,7 +6,7 @@ reset before its first step keeps its episode.
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ IDLE = -1
 class Row:
     """The state of one row of the batch, and the outcome of the step that led to it."""
 
-    observation: Conversation = Conversation()
+    observation: Conversation = field(default_factory=Conversation)
     episode: int = IDLE
     turn: int = 0
     reward: float = 0.0
@@ -46,7 +46,7 @@ class TextEnv(EnvBase):
 
     Its other entries, each ``[..., 1]``:
 
-    - ``episode``: the episode's number in the order dealt, or -1 in a row with nothing left to play.
+    - ``episode``: the episode's number in the order dealt, or -1 in a row that idles.
     - ``episode_id``: tells episodes apart across envs with different seeds, and seeds sampling.
     - ``rollout``: which of the rows that play this episode this one is.
     - ``turn``: the actions taken so far.

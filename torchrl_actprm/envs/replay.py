@@ -11,7 +11,7 @@ from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm._tensordicts import stack_objects
 from torchrl_actprm.data.conversation import Conversation, Episode, Message
-from torchrl_actprm.data.reply import NO_ACTION, Reply
+from torchrl_actprm.data.reply import NO_ACTION, Candidates, Reply
 from torchrl_actprm.envs.base import IDLE, Row, TextEnv
 
 
@@ -40,9 +40,9 @@ class LogReplayEnv(TextEnv):
     """Replays logged episodes, one action a step, without their thoughts and narration.
 
     Beside the entries of every text env it gives the step's ``logged_action``, which is not part
-    of the ``observation``. Of a reply it keeps the thought. Its reward is the ``chosen_reward``
-    that an :class:`~torchrl_actprm.modules.ActionScorer` wrote, or 0 without one. The end of the
-    log terminates.
+    of the ``observation``, and empty ``candidates`` for a sampler to replace. Of a reply it keeps
+    the thought. Its reward is the ``chosen_reward`` that an ``ActionScorer`` wrote, or 0 without
+    one. The end of the log terminates.
 
     Args:
         episodes: the logs. Each must have a step.
@@ -94,6 +94,8 @@ class LogReplayEnv(TextEnv):
         self._playing = [self._logs[0]] * self.batch_size[0]
         spec = self.observation_spec.clone()
         spec["logged_action"] = NonTensor(self.batch_size, example_data=NO_ACTION)
+        # Declared here because a collector's buffers drop any object that no spec names.
+        spec["candidates"] = NonTensor(self.batch_size, example_data=Candidates())
         self.observation_spec = spec
 
     def _begin(self, index: int, episode: int) -> Conversation:
@@ -125,4 +127,6 @@ class LogReplayEnv(TextEnv):
             NO_ACTION if row.episode == IDLE or row.terminated else messages[steps[row.turn]]
             for row, (messages, steps, _) in zip(rows, self._playing, strict=True)
         ]
-        return super()._observe(rows).set("logged_action", stack_objects(actions, self.batch_size))
+        entries = super()._observe(rows)
+        entries["logged_action"] = stack_objects(actions, self.batch_size)
+        return entries.set("candidates", stack_objects([Candidates()] * len(rows), self.batch_size))

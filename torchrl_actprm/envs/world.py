@@ -62,7 +62,7 @@ class WorldEnv(TextEnv):
         self._worlds = [make_world() for _ in range(num_envs)]
 
     def task_seed(self, episode: int) -> int:
-        """The seed of an episode's task. Its remainder is the split's, so no two splits share one."""
+        """The seed of an episode's task. Each split has its own remainder, so none is shared."""
         splits = get_args(Split)
         return (self._seed * _EPISODES_A_SEED + episode) * len(splits) + splits.index(self._split)
 

@@ -1,5 +1,6 @@
 """Loading models, and the model folder: what transformers or peft saves, plus ``actprm.json``."""
 
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
@@ -7,6 +8,7 @@ from typing import Any, Literal
 import torch
 from peft import PeftConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging
 
 from torchrl_actprm._errors import ActPRMError, check_choice
 from torchrl_actprm.data.context import Context
@@ -72,3 +74,9 @@ def read_context(source: str) -> Context:
 
 def write_context(folder: Path, context: Context) -> None:
     write_versioned(folder / _SETTINGS, FORMAT_VERSION, {"context": asdict(context)})
+
+
+def hide_progress() -> None:
+    """Stop transformers from drawing bars of its own, unless someone is watching a download."""
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()

@@ -52,8 +52,9 @@ class LanguageModel(nn.Module):
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> prompt = lm.chat.prompt(Conversation((Message("user", "Say yes."),)))
         >>> yes, no = (lm.chat.action_tokens(Message("assistant", a)) for a in ("Yes.", "No."))
-        >>> [len(log_probs) for log_probs in lm.score([Span(prompt, yes), Span(prompt, no)])]
-        [3, 3]
+        >>> yes_log_probs, no_log_probs = lm.score([Span(prompt, yes), Span(prompt, no)])
+        >>> len(yes_log_probs) == len(yes)
+        True
     """
 
     def __init__(
@@ -191,7 +192,7 @@ class LanguageModel(nn.Module):
         return self._base_engine
 
     def keep_base(self) -> None:
-        """Keep the base model for ``frozen`` calls and the KL. Free under LoRA; otherwise a copy."""
+        """Keep the base model for ``frozen`` calls and the KL. Free under LoRA, else a copy."""
         self._pick(frozen=True)
 
     def _pick(self, *, frozen: bool) -> Engine:

@@ -19,9 +19,8 @@ def _config_obstacle(model: PreTrainedModel) -> str | None:
         return "it has recurrent layers"
     if getattr(config, "attn_logit_softcapping", None) is not None:
         return "it caps its attention scores"
-    if not (model.is_backend_compatible() and model.config._attn_implementation == "sdpa"):
-        if model.config._attn_implementation != IMPLEMENTATION:
-            return f"its {model.config._attn_implementation} attention cannot be replaced"
+    if not (model.is_backend_compatible() and model._supports_sdpa):
+        return "its attention cannot be replaced"
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
         if parameters.get("rope_type") in _LENGTH_DEPENDENT_ROPE:
@@ -53,7 +52,8 @@ def enable_tree(model: PreTrainedModel) -> str | None:
     """Switch ``model`` to tree attention, or leave it as it is and return the reason."""
     if (obstacle := _config_obstacle(model)) is not None:
         return obstacle
+    own = model.config._attn_implementation
     model.set_attn_implementation(IMPLEMENTATION)
     if (obstacle := _trial_obstacle(model)) is not None:
-        model.set_attn_implementation("sdpa")
+        model.set_attn_implementation(own)
     return obstacle

@@ -117,7 +117,7 @@ class Template:
             self.opening, self.closing = before[len(asked) :], closing
             # Some templates put an empty thought into each past turn. Ours takes its place.
             past = self._probe([_USER, _REPLY, _USER], prompt=True).partition(_ACTION)[0]
-            shared = len(commonprefix([past, before]))
+            shared = len(commonprefix([past, before]))  # noqa: RUF071 (these are not paths)
             self._past_opening, self._past_filler = before[shared:], past[shared:]
 
     def _native_call(self, name: str, arguments: Any) -> str:

@@ -3,25 +3,26 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
+from typing import cast
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
+from torch.nn.utils import clip_grad_norm_
+from torch.optim.lr_scheduler import LinearLR
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
 from torchrl_actprm.collectors import make_collector
 from torchrl_actprm.data import Episode, split_by_task
 from torchrl_actprm.data.files import PathLike
+from torchrl_actprm.data.reply import View
 from torchrl_actprm.envs.replay import LogReplayEnv, steps_of
 from torchrl_actprm.lm import LanguageModel
-from torchrl_actprm.objectives import ActPRMLoss
 from torchrl_actprm.settings import ActPRMSettings
 from torchrl_actprm.trainers.metrics import batch_metrics
 from torchrl_actprm.trainers.monitor import Monitor
-from torchrl_actprm.trainers.parts import make_sampler, make_scorer, make_weights
-from torchrl_actprm.trainers.progress import progress_bar
+from torchrl_actprm.trainers.parts import make_loss, make_sampler, make_scorer, make_weights
 from torchrl_actprm.trainers.run import Run
 from torchrl_actprm.trainers.validation import validation_env
 
@@ -59,6 +60,12 @@ def _resolved(settings: ActPRMSettings, lm: LanguageModel, steps: int) -> ActPRM
     )
 
 
+def _proposal(settings: ActPRMSettings, updates_done: int) -> View:
+    if settings.proposal != "curriculum":
+        return settings.proposal
+    return "hindsight" if updates_done < cast(int, settings.hindsight_updates) else "state"
+
+
 def _weighted(
     batches: Iterable[TensorDictBase],
     weigh: Callable[[TensorDictBase], TensorDictBase | None],
@@ -72,6 +79,46 @@ def _weighted(
         if sum(map(len, ready)) >= steps:
             yield torch.cat(ready)
             ready = []
+
+
+def _learn(
+    lm: LanguageModel, episodes: Sequence[Episode], settings: ActPRMSettings, monitor: Monitor
+) -> None:
+    """Collect, weigh, loss, step."""
+    rollouts = settings.num_thoughts if settings.mode == "rollouts" else 1
+    num_envs = min(settings.num_envs, settings.steps_per_update)
+    env = LogReplayEnv(
+        episodes,
+        num_envs=num_envs,
+        rollouts=rollouts,
+        calls_only=settings.calls_only,
+        max_turns=settings.max_turns,
+        seed=settings.seed,
+    )
+    count = settings.num_thoughts // rollouts
+    sampler = make_sampler(lm, settings, proposal=_proposal(settings, 0), num_thoughts=count)
+    policy = TensorDictSequential(sampler, make_scorer(lm, settings))
+    frames = math.ceil(settings.steps_per_update / num_envs) * num_envs * rollouts
+    loss = make_loss(lm, settings)
+    parameters = lm.trainable_parameters()
+    optimizer = torch.optim.Adam(parameters, lr=cast(float, settings.learning_rate))
+    schedule = LinearLR(optimizer, 1.0, 0.0, total_iters=cast(int, settings.updates))
+
+    collector = make_collector(env, policy, frames_per_batch=frames)
+    try:
+        batches = _weighted(collector, make_weights(settings), settings.steps_per_update)
+        for update, batch in enumerate(batches, 1):
+            losses = loss.backward(batch)
+            norm = clip_grad_norm_(parameters, settings.max_grad_norm, error_if_nonfinite=True)
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+            sampler.proposal = _proposal(settings, update)
+            monitor.trained(batch_metrics(batch, losses.set("grad_norm", norm)))
+            if monitor.finished:
+                break
+    finally:
+        collector.shutdown()
 
 
 def train_actprm(
@@ -103,40 +150,9 @@ def train_actprm(
         len(steps_of(e, calls_only=settings.calls_only)[: settings.max_turns]) for e in train
     )
     settings = _resolved(settings, lm, steps)
-    updates, tools = settings.updates or 0, any(episode.tools for episode in usable)
+    tools = any(episode.tools for episode in usable)
     if settings.env is not None:  # A wrong name is refused now, and not at the first validation.
         validation_env(settings.env, settings, tools=tools).close()
-
-    rollouts = settings.num_thoughts if settings.mode == "rollouts" else 1
-    env = LogReplayEnv(
-        train,
-        num_envs=min(settings.num_envs, settings.steps_per_update),
-        rollouts=rollouts,
-        calls_only=settings.calls_only,
-        max_turns=settings.max_turns,
-        seed=settings.seed,
-    )
-    hindsight_updates = {"hindsight": updates, "state": 0}.get(
-        settings.proposal, settings.hindsight_updates or 0
-    )
-    sampler = make_sampler(
-        lm,
-        settings,
-        proposal="hindsight" if hindsight_updates else "state",
-        num_thoughts=settings.num_thoughts // rollouts,
-    )
-    policy = TensorDictSequential(sampler, make_scorer(lm, settings))
-    turns = math.ceil(settings.steps_per_update * rollouts / env.batch_size[0])
-    loss = ActPRMLoss(
-        lm,
-        view=settings.view,
-        examples=sampler.examples,
-        kl_coeff=settings.kl_coeff,
-        max_ratio=settings.max_ratio,
-    )
-    parameters = lm.trainable_parameters()
-    optimizer = torch.optim.Adam(parameters, lr=settings.learning_rate or 0.0)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=updates)
 
     data = {
         "train_episodes": len(train),
@@ -145,34 +161,7 @@ def train_actprm(
         "episodes_without_steps": len(episodes) - len(usable),
         "tools": tools,
     }
-    run = Run.create(out, kind="actprm", settings=asdict(settings), model=lm.describe(), data=data)
-    monitor = Monitor(run, lm, settings, held_out, show=progress)
-    monitor.validate(0)
-    limit = math.inf if settings.time_limit is None else settings.time_limit
-    with ExitStack() as stack:
-        collector = make_collector(env, policy, frames_per_batch=turns * env.batch_size[0])
-        stack.callback(collector.shutdown)
-        advance = stack.enter_context(
-            progress_bar("Training", updates, show=progress, time_limit=limit - monitor.elapsed)
-        )
-        batches = _weighted(collector, make_weights(settings), settings.steps_per_update)
-        for update, batch in enumerate(batches, 1):
-            losses = loss.backward(batch)
-            norm = torch.nn.utils.clip_grad_norm_(
-                parameters, settings.max_grad_norm, error_if_nonfinite=True
-            )
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-            if update >= hindsight_updates:
-                sampler.proposal = "state"
-
-            figures = {key: float(value) for key, value in losses.items()} | batch_metrics(batch)
-            monitor.trained(update, figures | {"grad_norm": float(norm), "steps": len(batch)})
-            advance(1)
-            finished = update == updates or monitor.elapsed >= limit
-            if finished or update % settings.eval_every == 0:
-                monitor.validate(update, finished=finished)
-            if finished:
-                break
+    run = Run.create(out, settings, kind="actprm", model=lm.describe(), data=data)
+    with Monitor(run, lm, settings, held_out, show=progress).watching() as monitor:
+        _learn(lm, train, settings, monitor)
     return run

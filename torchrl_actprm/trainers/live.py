@@ -9,12 +9,12 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
 from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._progress import progress_bar
 from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.collectors.stock import play
 from torchrl_actprm.data.conversation import Episode
 from torchrl_actprm.envs.world import WorldEnv
 from torchrl_actprm.modules.baselines import ExpertPolicy
-from torchrl_actprm.trainers.progress import progress_bar
 
 
 @dataclass(frozen=True, kw_only=True)

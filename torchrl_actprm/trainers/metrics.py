@@ -26,10 +26,12 @@ def thought_metrics(thoughts: Sequence[Thought]) -> dict[str, float]:
     }
 
 
-def batch_metrics(batch: TensorDictBase) -> dict[str, float]:
-    """Means over a weighted batch."""
+def batch_metrics(batch: TensorDictBase, scalars: TensorDictBase) -> dict[str, float]:
+    """Means over a weighted batch, with the scalars of its update."""
     thoughts = [t for group in get_objects(batch, "candidates") for t in group.thoughts]
     return {
+        **{name: float(value) for name, value in scalars.items()},
+        "steps": len(batch),
         "reward": float(batch["candidate_log_reward"].exp().mean()),
         "reward_no_thought": float(batch["no_thought_log_reward"].exp().mean()),
         "effective_size": float(batch["effective_size"].mean()),

@@ -1,4 +1,4 @@
-"""The sampler, scorer and weights that a run's settings describe."""
+"""The sampler, scorer, weights and loss that a run's settings describe."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from torchrl_actprm.data.reply import View
 from torchrl_actprm.data.worked_examples import read_examples
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.modules import ActionScorer, ThoughtSampler
-from torchrl_actprm.objectives import BanditWeights, RolloutWeights
+from torchrl_actprm.objectives import ActPRMLoss, BanditWeights, RolloutWeights
 from torchrl_actprm.settings import ActPRMSettings
 
 
@@ -33,6 +33,16 @@ def make_scorer(lm: LanguageModel, settings: ActPRMSettings) -> ActionScorer:
         frozen=settings.scorer == "base",
         length_penalty=settings.length_penalty,
         penalize="log" if settings.rule == "em" else "reward",
+    )
+
+
+def make_loss(lm: LanguageModel, settings: ActPRMSettings) -> ActPRMLoss:
+    return ActPRMLoss(
+        lm,
+        view=settings.view,
+        examples=read_examples(settings.examples),
+        kl_coeff=settings.kl_coeff,
+        max_ratio=settings.max_ratio,
     )
 
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from tensordict.nn import TensorDictSequential
 
+from torchrl_actprm._progress import progress_bar
 from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.collectors.stock import play
 from torchrl_actprm.data.conversation import Episode
 from torchrl_actprm.envs.replay import LogReplayEnv, steps_of
 from torchrl_actprm.modules import ActionScorer, ThoughtSampler
-from torchrl_actprm.trainers.progress import progress_bar
 
 
 def relabel(

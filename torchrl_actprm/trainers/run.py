@@ -2,6 +2,7 @@
 
 import csv
 import shutil
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,11 +11,14 @@ from torchrl.record.loggers import CSVLogger
 from torchrl_actprm import __version__
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.files import PathLike, check_unused, read_versioned, write_versioned
+from torchrl_actprm.data.worked_examples import BUILT_IN
 from torchrl_actprm.lm.model import LanguageModel
+from torchrl_actprm.settings import ActPRMSettings
 
 FORMAT_VERSION = 1
 _RECORD = "run.json"
 _METRICS = "metrics"
+_EXAMPLES = "examples.jsonl"
 
 
 class Run:
@@ -33,18 +37,37 @@ class Run:
         self._logger: CSVLogger | None = None
 
     @classmethod
-    def create(cls, folder: PathLike, **record: Any) -> Self:
+    def create(cls, folder: PathLike, settings: ActPRMSettings, **record: Any) -> Self:
         """Start a run in a new or empty folder."""
         check_unused(folder)
-        write_versioned(Path(folder) / _RECORD, FORMAT_VERSION, {"package": __version__, **record})
+        record = {"package": __version__, **record, "settings": asdict(settings)}
+        write_versioned(Path(folder) / _RECORD, FORMAT_VERSION, record)
+        if settings.examples not in BUILT_IN:
+            shutil.copyfile(settings.examples, Path(folder) / _EXAMPLES)
         return cls(folder)
+
+    def discard(self) -> None:
+        """Remove what a run wrote before its first update, so that its folder can be used again."""
+        self._logger = None
+        if (self.folder / _METRICS).exists():
+            shutil.rmtree(self.folder / _METRICS)
+        for name in (_EXAMPLES, _RECORD):
+            (self.folder / name).unlink(missing_ok=True)
 
     @property
     def best(self) -> Path:
-        """The folder of the best model."""
-        if not (self.folder / "best").is_dir():
-            raise ActPRMError(f"{self.folder} has no model yet: its first validation saves one")
-        return self.folder / "best"
+        """The folder of the best model, or of the final one if none was validated."""
+        for name in ("best", "final"):
+            if (self.folder / name).is_dir():
+                return self.folder / name
+        raise ActPRMError(f"{self.folder} has no model yet: its first validation saves one")
+
+    def settings(self) -> ActPRMSettings:
+        """The run's settings. A user's worked examples are read from the run's own copy."""
+        settings = ActPRMSettings(**self.record["settings"])
+        if settings.examples in BUILT_IN:
+            return settings
+        return replace(settings, examples=str(self.folder / _EXAMPLES))
 
     def metrics(self) -> dict[str, list[tuple[int, float]]]:
         """Each metric's updates and values, by a name such as ``"train/loss_actprm"``."""

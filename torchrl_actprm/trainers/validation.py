@@ -1,4 +1,4 @@
-"""Validation during a run: the same held-out steps and live tasks, with the same seeds, each time."""
+"""Validation during a run: each time the same held-out steps and live tasks, seeded alike."""
 
 from collections.abc import Sequence
 from statistics import fmean

@@ -1,0 +1,170 @@
+"""The commands and the example, as a user runs them."""
+
+import json
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+
+import tiny
+from torchrl_actprm.cli import main
+from torchrl_actprm.data import read_logs
+from torchrl_actprm.lm import LanguageModel, Span
+from torchrl_actprm.trainers import Run
+
+ENV = "babyai:GoToObj"
+SMALL = "--thought-tokens 4 --action-tokens 4 --num-thoughts 2 --steps-per-update 4 --eval-steps 4"
+
+
+@pytest.fixture
+def actprm(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def call(line, status=0):
+        with pytest.raises(SystemExit) as ended:
+            main(line.split())
+        out, err = capsys.readouterr()
+        assert ended.value.code == status, err
+        return err if status else out
+
+    return call
+
+
+@pytest.mark.parametrize("actions", ["commands", "tools"])
+def test_collect_train_relabel_and_eval(actprm, model_folder, actions):
+    assert "6 succeeded" in actprm(
+        f"collect {ENV} --episodes 6 --actions {actions} --out logs.jsonl"
+    )
+    live = f"--history 0 --learning-rate 0.01 --env {ENV} --env-episodes 2 --env-max-turns 2"
+    out = actprm(f"train logs.jsonl --out run --model {model_folder} --updates 2 {SMALL} {live}")
+    assert "computed" in out
+    assert Run("run").record["best"]["picked_by"] == "success_rate"
+
+    lm, stock = (
+        LanguageModel.from_pretrained("run/best"),
+        AutoPeftModelForCausalLM.from_pretrained("run/final"),
+    )
+    (found,) = lm.score([Span((1, 2), (3, 4))])
+    assert lm.chat.context.history == 0
+    torch.testing.assert_close(found, tiny.oracle(stock, (1, 2), (3, 4)))
+    assert not torch.allclose(found, tiny.oracle(tiny.model("llama"), (1, 2), (3, 4)), atol=1e-3)
+
+    actprm("relabel logs.jsonl --from run --out thoughts.jsonl --max-episodes 2")
+    for old, new in zip(read_logs("logs.jsonl")[:2], read_logs("thoughts.jsonl"), strict=True):
+        assert [message.action() for message in new.messages] == list(old.messages)
+        assert all(new.messages[index].thought is not None for index in new.action_indices)
+
+    for flags, decoding, invalid in [
+        ("", "admissible", 0),
+        ("--decoding free --no-think", "free", 1),
+    ]:
+        result = json.loads(
+            actprm(f"eval {ENV} --from run --episodes 3 --max-turns 2 --json {flags}")
+        )
+        wanted = {
+            "episodes": 3,
+            "decoding": decoding,
+            "invalid_action_rate": invalid,
+            "actions": actions,
+        }
+        assert result.items() >= wanted.items()
+
+
+def test_flags_go_on_top_of_a_preset_and_zero_is_a_value(actprm, model_folder):
+    actprm(f"collect {ENV} --episodes 3 --out logs.jsonl")
+    common = f"train logs.jsonl --updates 1 --max-turns 2 --held-out 0 {SMALL}"
+    actprm(
+        f"{common} --model {model_folder} --out a --preset nobandit --gamma 0 --no-keep-thoughts"
+    )
+    settings = Run("a").settings()
+    assert (settings.mode, settings.rule, settings.gamma, settings.view) == (
+        "rollouts",
+        "raw",
+        0,
+        "hindsight",
+    )
+    actprm(f"{common} --from a --out b --preset bandit --learning-rate 0")
+    assert (Run("b").settings().mode, Run("b").settings().frozen_hindsight) == ("bandit", False)
+    assert Run("b").record["model"]["context"]["keep_thoughts"] is False
+    first, second = (
+        LanguageModel.from_pretrained(f"{run}/final").trainable_parameters() for run in "ab"
+    )
+    torch.testing.assert_close(first, second)
+
+
+def test_the_expert_and_random_moves(actprm):
+    expert, random = (
+        json.loads(actprm(f"eval {ENV} --{who} --episodes 20 --max-turns 20 --json"))
+        for who in ("expert", "random")
+    )
+    assert (expert["successes"], expert["success_rate"], expert["ci95"][1]) == (20, 1, 1)
+    assert random["successes"] < 10
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("train absent.jsonl --out run", "cannot read absent.jsonl"),
+        ("train logs.jsonl --out used", "exists already"),
+        ("train logs.jsonl --out run --gamma 2", "gamma must be between 0 and 1"),
+        ("train logs.jsonl --out run --temperature nan", "temperature must be at least 0"),
+        ("train logs.jsonl --out run --examples absent", "cannot read absent"),
+        ("train logs.jsonl --out run --model used", "cannot load"),
+        ("train logs.jsonl --out run --model m --from used", "not both"),
+        ("train logs.jsonl --out run --model MODEL --calls-only", "no tool call"),
+        ("train logs.jsonl --out run --model MODEL --env chess", "no env 'chess'"),
+        ("train logs.jsonl --out run --model MODEL --device gpu", "no device"),
+        ("train logs.jsonl --out run --model MODEL --max-tokens 50", "raise max_tokens"),
+        ("train logs.jsonl --out run --model MODEL --max-tokens 5000", "between 1 and 4096"),
+        ("train failed.jsonl --out run", "--all-episodes"),
+        ("train logs.jsonl --out run --gama 2", "--gamma"),
+        ("relabel logs.jsonl --from used --out logs.jsonl --overwrite", "is the input"),
+        ("relabel logs.jsonl --from used --out new.jsonl", "not a run folder"),
+        (f"collect {ENV} --out logs.jsonl", "exists"),
+        (f"collect {ENV} --out new.jsonl --episodes 0", "--episodes"),
+        (f"eval {ENV}", "exactly one of"),
+        ("eval babyai:Nowhere --random", "no level 'Nowhere'"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_status_2_and_leaves_nothing(actprm, model_folder, line, cause):
+    actprm(f"collect {ENV} --episodes 3 --out logs.jsonl")
+    Path("failed.jsonl").write_text('{"messages": [], "reward": 0}')
+    Path("used").mkdir()
+    Path("used/file").write_text("mine")
+
+    def files():
+        return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+    before = files()
+    *progress, error = actprm(line.replace("MODEL", model_folder), status=2).splitlines()
+    assert error.startswith("Error: ")
+    assert cause in error
+    assert all(said.startswith(("Using ", "Training ")) for said in progress)
+    assert files() == before
+
+
+def test_the_demo(actprm, model_folder):
+    out = actprm(f"demo --model {model_folder} --updates 1 --episodes 1")
+    assert all(part in out for part in ("thinks", "before, choosing", "generating freely"))
+    assert Run("runs/demo").record["finished"]
+    assert read_logs("runs/demo/relabelled.jsonl")[0].messages[3].thought is not None
+
+
+def test_help_does_not_wait_for_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "torchrl_actprm", "train", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--kl-coeff" in done.stdout
+    assert " torch\n" not in done.stderr
+
+
+def test_the_example_lowers_its_loss(model_folder, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["example", model_folder, "4"])
+    runpy.run_path(str(Path(__file__).parents[1] / "examples/01_actprm_from_parts.py"))
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("update")]
+    losses = [float(line.split()[3].rstrip(",")) for line in lines]
+    assert len(losses) == 4
+    assert losses[-1] < losses[0]

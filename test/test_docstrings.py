@@ -1,0 +1,37 @@
+"""Each example in a docstring runs, with a tiny model standing in for the hub's."""
+
+import doctest
+import importlib
+import pkgutil
+
+import pytest
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictSequential
+
+import tiny
+import torchrl_actprm
+from torchrl_actprm.lm import LanguageModel
+
+MODULES = [
+    importlib.import_module(found.name)
+    for found in pkgutil.walk_packages(torchrl_actprm.__path__, "torchrl_actprm.")
+]
+PUBLIC = {name: getattr(m, name) for m in MODULES for name in getattr(m, "__all__", ())}
+NAMES = PUBLIC | {
+    "torch": torch,
+    "TensorDict": TensorDict,
+    "TensorDictSequential": TensorDictSequential,
+}
+EXAMPLES = [
+    example
+    for module in MODULES
+    for example in doctest.DocTestFinder().find(module, globs=NAMES)
+    if example.examples
+]
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
+def test_example(example, monkeypatch):
+    monkeypatch.setattr(LanguageModel, "from_pretrained", lambda name: tiny.language_model())
+    assert doctest.DocTestRunner().run(example).failed == 0

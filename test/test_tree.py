@@ -1,0 +1,239 @@
+"""The cache and the packed tree give the numbers of one stock pass a sequence."""
+
+import random
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tiny
+from torchrl_actprm import ActPRMError, ActPRMWarning
+from torchrl_actprm.lm import LanguageModel, Span, tree
+
+KINDS = ["llama", "qwen3", "gpt2", "mistral", "gemma3"]
+shared_model = cache(tiny.language_model)
+
+
+@st.composite
+def forests(draw):
+    """Spans that branch off one another at any depth, repeat, and are prefixes of each other."""
+    pieces = st.lists(st.integers(1, 3), min_size=1, max_size=9).map(tuple)
+    spans = []
+    for _ in range(draw(st.integers(1, 7))):
+        prompt = draw(pieces)
+        if spans and draw(st.booleans()):
+            other = draw(st.sampled_from(spans))
+            stem = (other.prompt + other.tokens)[: draw(st.integers(1, 20))]
+            prompt = draw(st.sampled_from([other.prompt, stem, stem + prompt]))
+        tokens = draw(pieces)
+        spans.append(Span(prompt, tokens, start=draw(st.integers(0, len(tokens) - 1))))
+    return spans
+
+
+def expected(module, spans):
+    return [tiny.oracle(module, span.prompt, span.tokens)[span.start :] for span in spans]
+
+
+def weighted(log_probs):
+    flat = torch.cat(log_probs)
+    return flat @ torch.linspace(-1, 2, len(flat))
+
+
+def check_packed(lm, spans):
+    found, wanted = [score.log_probs for score in lm(spans)], expected(lm.model, spans)
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+    tiny.assert_same_gradient(
+        tiny.gradient(lm, weighted(found)), tiny.gradient(lm, weighted(wanted))
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=15)
+@given(forests())
+def test_packed_log_probs_and_gradients(kind, spans):
+    lm = shared_model(kind)
+    assert lm.shares_prefixes
+    check_packed(lm, spans)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=15)
+@given(st.lists(forests(), min_size=1, max_size=3))
+def test_cached_log_probs_whatever_came_before_and_beside(kind, calls):
+    lm = shared_model(kind)
+    for spans in [*calls, calls[0][:1], calls[0]]:
+        torch.testing.assert_close(lm.score(spans), expected(lm.model, spans), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("lora", [0, 2])
+def test_trees_of_many_blocks_and_passes_with_recomputed_activations(kind, lora, monkeypatch):
+    monkeypatch.setattr("torchrl_actprm.lm.logits._LOGITS_A_CHUNK", 16 * tiny.VOCAB)
+    monkeypatch.setattr("torchrl_actprm.lm.cache._TOKENS_A_PASS", 400)
+    lm, rng = tiny.language_model(kind, lora=lora, tree_tokens=64), random.Random(0)
+
+    def text(size):
+        return tuple(rng.choices(range(300), k=size))
+
+    trunk = text(600)
+    spans = [Span(trunk[:n], text(40)) for n in (3, 255, 256, 257, 600, 600)]
+    spans.append(Span(text(300), text(300)))
+    torch.testing.assert_close(lm.score(spans), expected(lm.model, spans), atol=2e-4, rtol=1e-4)
+    check_packed(lm, spans)
+
+
+@given(forests())
+@settings(max_examples=20)
+def test_each_distinct_token_is_computed_once(spans):
+    lm = tiny.language_model()
+    sequences = [span.prompt + span.tokens[:-1] for span in spans]
+    distinct = len({s[:n] for s in sequences for n in range(1, len(s) + 1)})
+    lm.score(spans)
+    lm.score(spans)
+    lm(spans)
+    assert lm.tokens["inference"].computed == lm.tokens["training"].computed == distinct
+    assert lm.tokens["training"].unshared == sum(map(len, sequences))
+
+
+@given(forests(), st.integers(1, 40))
+def test_a_split_keeps_every_sequence_and_repeats_little(spans, budget):
+    sequences = [span.inputs for span in spans]
+    groups = tree.split(sequences, budget)
+    assert sorted(index for group in groups for index in group) == list(range(len(spans)))
+    sizes = [len(tree.PackedTree([sequences[i] for i in group]).tokens) for group in groups]
+    assert sum(sizes) <= 4 / 3 * len(tree.PackedTree(sequences).tokens)
+
+
+def adam_step(lm):
+    lm([Span((1, 2), (3, 4))])[0].log_probs.sum().backward()
+    lm.score([Span((1, 2, 3), (4, 5))])
+    torch.optim.Adam(lm.trainable_parameters(), lr=0.1, fused=True).step()
+
+
+def data_write(lm):
+    next(p for p in lm.trainable_parameters() if p.ndim == 2).data.mul_(3)
+
+
+def load_weights(lm):
+    lm.load_state_dict(tiny.nudge(tiny.language_model(lora=2 * lm.has_adapter), 7).state_dict())
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+@pytest.mark.parametrize("change", [adam_step, data_write, load_weights])
+def test_no_cache_outlives_a_weight_update(lora, change):
+    lm, spans = tiny.language_model(lora=lora), [Span((1, 2, 3), (4, 5))]
+    before, version = lm.score(spans), lm.version
+    change(lm)
+    after = lm.score(spans)
+    assert lm.version == version + 1
+    assert not torch.allclose(before[0], after[0], atol=1e-3)
+    torch.testing.assert_close(after, expected(lm.model, spans), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_the_frozen_model_is_the_base_and_keeps_its_cache(lora):
+    lm, spans = tiny.language_model(lora=lora), [Span((1, 2, 3), (4, 5))]
+    lm.score(spans, frozen=True)
+    computed = lm.tokens["inference"].computed
+    found = tiny.nudge(lm, 5).score(spans, frozen=True)
+    torch.testing.assert_close(found, expected(tiny.model("llama"), spans), atol=1e-4, rtol=1e-4)
+    assert lm.tokens["inference"].computed == computed
+
+
+def test_an_overwritten_base_is_refused():
+    lm = tiny.nudge(LanguageModel(tiny.model("llama"), tiny.tokenizer(), lora=0))
+    with pytest.raises(ActPRMError, match="keep_base"):
+        lm.score([Span((1,), (2,))], frozen=True)
+
+
+def test_an_interrupted_call_leaves_nothing_false_in_the_cache(lm):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    spans = [Span((1, 2, 3), (4, 5))]
+    lm.score([Span((1, 2, 9), (9, 9))])
+    with (
+        lm.model.get_base_model().model.layers[1].register_forward_pre_hook(interrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        lm.score(spans)
+    torch.testing.assert_close(lm.score(spans), expected(lm.model, spans), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["mamba", "lfm2", "gemma2", "bloom"])
+def test_other_models_take_the_plain_path_with_one_warning(kind):
+    with pytest.warns(ActPRMWarning, match="one sequence at a time") as caught:
+        lm = tiny.language_model(kind, lora=0)
+    assert sum(warning.category is ActPRMWarning for warning in caught) == 1
+    check_packed(lm, [Span((1, 2, 3), (4, 5, 6)), Span((1, 2, 3), (7, 8), start=1)])
+    prompts = [(1, 2, 3), (4,)]
+    samples = lm.generate(prompts, seeds=[0, 1], max_tokens=6, stop=lambda tokens: False)
+    for prompt, sample in zip(prompts, samples, strict=True):
+        wanted = tiny.oracle(lm.model, prompt, sample.tokens).tolist()
+        assert sample.log_probs == pytest.approx(wanted, abs=1e-3)
+
+
+def test_a_head_that_the_tree_would_get_wrong_is_caught_by_the_trial():
+    model = tiny.model("llama")
+
+    def halve(module, inputs, output):
+        output.logits = output.logits / 2
+
+    model.register_forward_hook(halve)
+    with pytest.warns(ActPRMWarning, match="a trial was off"):
+        assert not LanguageModel(model, tiny.tokenizer()).shares_prefixes
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_the_kl_is_the_exact_one(share):
+    lm, span = tiny.language_model(share_prefixes=share), Span((1, 2, 3), (4, 5, 6))
+    own, base = (
+        torch.distributions.Categorical(logits=tiny.oracle_logits(module, span.prompt, span.tokens))
+        for module in (lm.model, tiny.model("llama"))
+    )
+    found, wanted = lm([span], kl=True)[0].kl, torch.distributions.kl_divergence(own, base)
+    torch.testing.assert_close(found, wanted, atol=1e-5, rtol=1e-3)
+    tiny.assert_same_gradient(tiny.gradient(lm, found.sum()), tiny.gradient(lm, wanted.sum()), 1e-3)
+
+
+def test_dropout_stays_off(lm):
+    spans = [Span((1, 2, 3), (4, 5))]
+    torch.nn.ModuleList([lm]).train()
+    torch.testing.assert_close(expected(lm.model, spans), lm.score(spans), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    "device",
+    [
+        "cpu",
+        pytest.param(
+            "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA")
+        ),
+    ],
+)
+def test_devices_and_precisions(model_folder, lora, precision, device):
+    lm = LanguageModel.from_pretrained(
+        model_folder, lora=lora, precision=precision, device=device, tree_tokens=4
+    )
+    assert lm.shares_prefixes
+    assert {p.dtype for p in lm.trainable_parameters()} == {torch.float32}
+    (sample,) = lm.generate([(1, 2, 3)], seeds=[0], max_tokens=6, stop=lambda tokens: False)
+    spans = [Span((1, 2, 3), sample.tokens)]
+    wanted, packed = (
+        expected(tiny.model("llama"), spans)[0].tolist(),
+        lm(spans, kl=True)[0].log_probs,
+    )
+    for found in (sample.log_probs, lm.score(spans)[0].tolist(), packed.tolist()):
+        assert found == pytest.approx(wanted, abs=0.1 if precision == "bf16" else 1e-3)
+    assert 0 < tiny.gradient(lm, packed.sum()).norm() < torch.inf
+
+
+def test_sequences_beyond_the_context_and_empty_spans_are_refused(lm):
+    with pytest.raises(ActPRMError, match="4097 tokens exceed the context of 4096"):
+        lm.score([Span((1,) * 4096, (2,))])
+    with pytest.raises(ActPRMError, match="no tokens to score"):
+        Span((1,), ())

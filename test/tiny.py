@@ -1,0 +1,167 @@
+"""Tiny random models, a tokenizer for them, small logs, and the oracle for log-probs."""
+
+import copy
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+import transformers as hf
+from tensordict.nn import TensorDictSequential
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from torchrl_actprm.data import Context, Episode, Message, ToolCall, WorkedExample
+from torchrl_actprm.lm import LanguageModel
+from torchrl_actprm.modules import ActionScorer, ThoughtSampler
+
+VOCAB = 400
+CONTEXT = Context(thought_tokens=5, action_tokens=6)
+EXAMPLES = (
+    WorkedExample(observation="dark", thought="I need light", action=Message("assistant", "lamp")),
+)
+_CHATML = ["<|im_end|>", "<|im_start|>"]
+_QWEN = ["<tool_call>", "</tool_call>"]
+_CONTROLS = {  # The special tokens, end token first, and the other added ones.
+    "qwen2_5": (_CHATML, _QWEN),
+    "qwen3": (_CHATML, [*_QWEN, "<think>", "</think>"]),
+    "qwen3_thinking_2507": (_CHATML, [*_QWEN, "<think>", "</think>"]),
+    "llama3_1": (["<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"], []),
+    "gemma3": (["<end_of_turn>", "<start_of_turn>"], []),
+}
+_TEXT = (
+    "You are in a grid world. Each turn, take one action: turn left, turn right, go forward, pick "
+    "up, drop or toggle. Mission: go to the red ball. You see: a wall 2 steps forward and a key. "
+    "Thought: Action: system user assistant question answer When you are told your next action.\n\n"
+)
+
+
+@cache
+def _bpe():
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=380, initial_alphabet=alphabet, show_progress=False)
+    bpe.train_from_iterator([_TEXT], trainer)
+    return bpe
+
+
+def template_folder():
+    return Path(find_spec("trl").origin).parent / "chat_templates"
+
+
+def tokenizer(template="smollm2"):
+    """Its pad token is its end token, as SmolLM2's is."""
+    special, added = _CONTROLS.get(template, (_CHATML, []))
+    result = hf.PreTrainedTokenizerFast(
+        tokenizer_object=copy.deepcopy(_bpe()),
+        eos_token=special[0],
+        pad_token=special[0],
+        bos_token="<s>",
+    )
+    result.add_tokens(special[1:], special_tokens=True)
+    result.add_tokens(added)
+    if template is not None:
+        result.chat_template = (template_folder() / f"{template}.jinja").read_text()
+    return result
+
+
+def model(kind, **changes):
+    shared = {
+        "vocab_size": VOCAB,
+        "initializer_range": 0.15,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
+    sizes = shared | {
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "max_position_embeddings": 4096,
+        "pad_token_id": None,
+    }
+    mixed = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+    kinds = {
+        "llama": (hf.LlamaConfig, sizes | {"attention_dropout": 0.5}),
+        "qwen3": (hf.Qwen3Config, sizes),
+        "gpt2": (
+            hf.GPT2Config,
+            shared | {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 4096},
+        ),
+        "mistral": (hf.MistralConfig, sizes | {"sliding_window": 4}),
+        "gemma3": (hf.Gemma3TextConfig, sizes | mixed | {"final_logit_softcapping": 2.0}),
+        "gemma2": (hf.Gemma2Config, sizes | mixed),
+        "mamba": (hf.MambaConfig, shared | {"hidden_size": 16, "num_hidden_layers": 2}),
+        "lfm2": (hf.Lfm2Config, sizes | {"layer_types": ["conv", "full_attention"]}),
+        "bloom": (hf.BloomConfig, shared | {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
+    }
+    config, options = kinds[kind]
+    torch.manual_seed(0)
+    return hf.AutoModelForCausalLM.from_config(config(**options | changes)).eval()
+
+
+def nudge(lm, seed=1, size=0.05):
+    """Stands in for training. A new adapter changes nothing, and so would hide mistakes."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for parameter in lm.trainable_parameters():
+            parameter += size * torch.randn(parameter.shape, generator=generator).to(parameter)
+    return lm
+
+
+def language_model(kind="llama", *, template="smollm2", context=CONTEXT, lora=2, **options):
+    lm = LanguageModel(model(kind), tokenizer(template), lora=lora, context=context, **options)
+    lm.keep_base()
+    return nudge(lm)
+
+
+def oracle_logits(module, prompt, tokens):
+    """One stock forward pass over one sequence."""
+    return module(torch.tensor([prompt + tokens]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+
+
+def oracle(module, prompt, tokens, *, temperature=1.0, banned=()):
+    logits = oracle_logits(module, prompt, tokens) / temperature
+    mask = torch.zeros(logits.shape[-1])
+    mask[list(banned)] = -torch.inf
+    return (logits + mask).log_softmax(-1)[range(len(tokens)), list(tokens)]
+
+
+def gradient(lm, loss=None):
+    """The flat gradient, after ``loss`` if one is given. It clears the model's own."""
+    if loss is not None:
+        loss.backward()
+    parameters = lm.trainable_parameters()
+    flat = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+    lm.zero_grad()
+    return torch.cat([g.flatten() for g in flat])
+
+
+def assert_same_gradient(found, expected, tolerance=1e-4):
+    assert expected.norm() > 0
+    assert (found - expected).norm() <= tolerance * expected.norm()
+
+
+def episode(name, turns, *, calls=False):
+    messages = [Message("system", "Be brief."), Message("user", f"task {name}")]
+    for turn in range(turns):
+        if calls and turn % 2 == 0:
+            call = ToolCall("look", f'{{"at":{turn}}}', id="c")
+            messages += [
+                Message("assistant", "narration", tool_calls=(call,)),
+                Message("tool", f"saw {name}{turn}", tool_call_id="c"),
+            ]
+        else:
+            messages += [
+                Message("assistant", f"do {name}{turn}"),
+                Message("user", f"then {name}{turn}"),
+            ]
+    return Episode(tuple(messages), id=name, task_id=name)
+
+
+def policy(lm, *, scorer=None, **sampler):
+    sampler = {"num_thoughts": 3, "proposal": "state", "examples": EXAMPLES} | sampler
+    return TensorDictSequential(ThoughtSampler(lm, **sampler), ActionScorer(lm, **scorer or {}))

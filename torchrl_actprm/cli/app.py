@@ -1,0 +1,51 @@
+"""The commands put together, and how their errors and warnings read."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import typer
+
+from torchrl_actprm._errors import ActPRMError, ActPRMWarning
+from torchrl_actprm._progress import note
+from torchrl_actprm.cli import demo, learn, play
+
+app = typer.Typer(
+    help="Learn the thoughts behind action-only logs.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(demo.demo)
+app.command()(play.collect)
+app.command()(learn.train)
+app.command()(learn.relabel)
+app.command("eval")(play.evaluate)
+
+
+def _refuse(cause: str) -> NoReturn:
+    note(f"Error: {' '.join(cause.split())}")
+    sys.exit(2)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command and exit: with status 2, and one line, after a user's mistake."""
+    words = sys.argv[1:] if arguments is None else list(arguments)
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
+        if issubclass(category, ActPRMWarning):
+            note(f"Warning: {message}")
+        else:
+            usual(message, category, *rest, **named)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        try:
+            status = app(words or ["--help"], prog_name="actprm", standalone_mode=False)
+        except typer.TyperException as error:
+            _refuse(f"{error.format_message()} See --help.")
+        except (ActPRMError, OSError) as error:
+            _refuse(str(error))
+    sys.exit(0 if status is None else status)

@@ -1,0 +1,102 @@
+"""Flags that several commands share, and flags made from a dataclass's fields."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_type_hints
+
+import typer
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.data import Context
+
+if TYPE_CHECKING:
+    from torchrl_actprm.lm import LanguageModel
+    from torchrl_actprm.trainers import Run
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Given = dict[str, Any]
+
+Logs = Annotated[Path, typer.Argument(help="Canonical JSONL, or tau-bench results.")]
+Env = Annotated[str, typer.Argument(help="A live env, such as babyai:GoToObj.")]
+OutFile = Annotated[Path, typer.Option(help="The JSONL file to write.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace that file if it exists.")]
+Model = Annotated[str | None, typer.Option(help="A hub name or a model folder.")]
+FromRun = Annotated[Path | None, typer.Option("--from", help="Take a run's best model.")]
+MaxEpisodes = Annotated[int | None, typer.Option(min=1, help="Use only this many episodes.")]
+MaxTurns = Annotated[int | None, typer.Option(min=1, help="End an episode after this many turns.")]
+Episodes = Annotated[int, typer.Option(min=1, help="How many episodes to play.")]
+NumEnvs = Annotated[int, typer.Option(min=1, help="Episodes played at once.")]
+Seed = Annotated[int, typer.Option(min=0, help="Decides everything that is random.")]
+SplitFlag = Annotated[
+    Literal["train", "validation", "test"], typer.Option(help="Whose tasks to play.")
+]
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    """How to load a model. A context flag that isn't given keeps the model's saved value."""
+
+    device: Annotated[str, "auto, cpu, cuda or cuda:N."] = "auto"
+    precision: Annotated[Literal["auto", "fp32", "bf16"], "Auto is bf16 on CUDA."] = "auto"
+    max_tokens: Annotated[int | None, "The context length. By default, the model's."] = None
+    history: Annotated[int | None, "Show at most this many past turns."] = None
+    observations: Annotated[int | None, "Hide all but this many of the latest observations."] = None
+    keep_thoughts: Annotated[bool, "Leave past thoughts in the context."] = Context.keep_thoughts
+    thought_tokens: Annotated[int, "The longest thought."] = Context.thought_tokens
+    action_tokens: Annotated[int, "The longest generated action."] = Context.action_tokens
+
+
+def flags(parameter: str, source: type) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add a flag for each field of ``source``. The command gets those set as ``parameter``."""
+    hints = get_type_hints(source, include_extras=True)
+    added = []
+    for field in fields(source):
+        kind, text = get_args(hints[field.name])
+        default = "" if field.default is None else f" [default: {field.default}]"
+        annotation = Annotated[kind | None, typer.Option(help=text + default, show_default=False)]  # type: ignore[valid-type]
+        added.append(
+            inspect.Parameter(
+                field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+            )
+        )
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def wrapper(**arguments: Any) -> None:
+            values = {name: arguments.pop(name) for name in hints}
+            command(**arguments, **{parameter: {k: v for k, v in values.items() if v is not None}})
+
+        kept = [p for p in inspect.signature(command).parameters.values() if p.name != parameter]
+        wrapper.__signature__ = inspect.Signature(kept + added)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {p.name: p.annotation for p in kept + added}
+        return wrapper
+
+    return decorate
+
+
+def open_run(model: str | None, from_run: Path | None) -> "Run | None":
+    from torchrl_actprm.trainers import Run
+
+    if model is not None and from_run is not None:
+        raise ActPRMError("give --model or --from, not both")
+    return None if from_run is None else Run(from_run)
+
+
+def load_model(
+    model: str | None, run: "Run | None", given: Given, *, seed: int, **options: Any
+) -> "LanguageModel":
+    """The run's best model, or the named one, under the given ``ModelFlags``."""
+    import torch
+
+    from torchrl_actprm.lm import LanguageModel, folders
+
+    source = str(run.best) if run is not None else SMALL_MODEL if model is None else model
+    context = {f.name: given[f.name] for f in fields(Context) if f.name in given}
+    options |= {name: value for name, value in given.items() if name not in context}
+    saved = replace(folders.read_context(source), **context)
+    folders.hide_progress()
+    torch.manual_seed(seed)
+    return LanguageModel.from_pretrained(source, context=saved, **options)
