@@ -149,11 +149,9 @@ def test_the_description_shows_what_the_agent_sees_and_no_more():
     level.grid.set(2, 6, Ball("yellow"))  # Behind the agent.
     assert describe(level).splitlines() == [
         "You carry a blue key.",
-        "You see:",
-        "a wall 3 steps forward",
-        "a wall 2 steps left",
-        "a red ball 2 steps right and 1 step forward",
-        "a locked green door 1 step right and 3 steps forward",
+        "Walls: 3 steps forward, 2 steps left.",
+        "You see a red ball 2 steps right and 1 step forward.",
+        "You see a locked green door 1 step right and 3 steps forward.",
     ]
 
 
@@ -198,6 +196,16 @@ def test_an_invalid_action_changes_nothing_for_later_ones(actions):
         True,
         False,
     )
+
+
+def test_an_observation_starts_with_what_the_action_did():
+    env, effects = BabyAIEnv(), []
+    step = env.reset()
+    for command in ["Turn  Left.", "drop", *["go forward"] * 6]:
+        step = act(env, step, say(command))
+        effects.append(get_objects(step, "observation")[0].messages[-1].content.splitlines()[0])
+    assert effects[:3] == ["You turned left.", "Nothing happened.", "You moved."]
+    assert effects[-1] == "Nothing happened."
 
 
 def test_invalid_actions_cannot_go_on_for_ever():

@@ -5,6 +5,9 @@ from typing import Annotated, Any, Literal, Self, get_origin, get_type_hints
 
 from torchrl_actprm._errors import ActPRMError, check_choice, check_range
 
+# Not 0, at which an agent with a short history can repeat one mistake until the turn limit.
+EVAL_TEMPERATURE = 0.7
+
 Preset = Literal["bandit", "nobandit"]
 _PAPER = {"proposal": "hindsight", "frozen_hindsight": False, "view": "hindsight"}
 _PRESETS: dict[str, dict[str, Any]] = {

@@ -12,7 +12,7 @@ from torchrl_actprm.cli.learn import print_summary
 from torchrl_actprm.cli.play import describe
 from torchrl_actprm.data import Episode, write_logs
 from torchrl_actprm.data.files import check_unused
-from torchrl_actprm.settings import ActPRMSettings
+from torchrl_actprm.settings import EVAL_TEMPERATURE, ActPRMSettings
 
 _ENV = "babyai:GoToObj"
 _MAX_TURNS = 14
@@ -24,7 +24,7 @@ def _print_steps(episode: Episode, most: int = 4) -> None:
     print(f"  {episode.messages[1].content}")
     steps = [(seen, act) for seen, act in pairwise(episode.messages) if act.role == "assistant"]
     for seen, action in steps[-most:]:
-        print(f"    sees    {'; '.join((seen.content or '').splitlines()[1:]) or 'nothing'}")
+        print(f"    sees    {' '.join((seen.content or '').splitlines())}")
         print(f"    thinks  {action.thought}")
         print(f"    does    {action.content}")
 
@@ -55,7 +55,9 @@ def demo(
         env = make_env(
             _ENV, num_envs=episodes, split="test", max_turns=_MAX_TURNS, max_episodes=episodes
         )
-        return trainers.evaluate(env, Agent(lm, decoding=decoding, temperature=0), progress=True)
+        return trainers.evaluate(
+            env, Agent(lm, decoding=decoding, temperature=EVAL_TEMPERATURE), progress=True
+        )
 
     settings = ActPRMSettings(
         examples="babyai",

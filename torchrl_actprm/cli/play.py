@@ -9,6 +9,7 @@ from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.cli import options
 from torchrl_actprm.data import successful, write_logs
 from torchrl_actprm.data.files import check_writable
+from torchrl_actprm.settings import EVAL_TEMPERATURE
 
 if TYPE_CHECKING:
     from torchrl_actprm.trainers import Evaluation
@@ -72,7 +73,9 @@ def evaluate(
         typer.Option(help="Generate actions, or choose among the env's. Auto chooses if it can."),
     ] = "auto",
     think: Annotated[bool, typer.Option(help="Think before each action.")] = True,
-    temperature: Annotated[float, typer.Option(min=0, help="At 0, take the likeliest.")] = 0.0,
+    temperature: Annotated[
+        float, typer.Option(min=0, help="At 0, take the likeliest.")
+    ] = EVAL_TEMPERATURE,
     actions: Annotated[
         _Actions | None,
         typer.Option(help="The form that actions take. [default: the run's, or commands]"),

@@ -25,6 +25,14 @@ _COMMANDS = {
     "drop": (Actions.drop, "Put what you carry down in front of you."),
     "toggle": (Actions.toggle, "Open or close the door or box in front of you."),
 }
+_EFFECTS = {
+    Actions.left: "You turned left.",
+    Actions.right: "You turned right.",
+    Actions.forward: "You moved.",
+    Actions.pickup: "You picked it up.",
+    Actions.drop: "You dropped it.",
+    Actions.toggle: "You toggled it.",
+}
 _MOST_SUBGOALS = 1000
 
 
@@ -75,6 +83,12 @@ class BabyAIWorld:
         text = "" if action.tool_calls else action.content or ""
         return self._moves.get(" ".join(text.lower().split()).removesuffix("."))
 
+    def _snapshot(self) -> tuple[object, ...]:
+        """All that an action can change."""
+        level = self._level
+        ahead = level.grid.get(*level.front_pos)
+        return (*level.agent_pos, level.agent_dir, ahead, getattr(ahead, "is_open", None))
+
     def reset(self, seed: int) -> Conversation:
         with redirect_stdout(io.StringIO()):  # The generator prints each layout that it rejects.
             self._level.reset(seed=seed)
@@ -101,9 +115,11 @@ class BabyAIWorld:
         if self._advice is None:  # A bot that misses a step loses track, so a new one will plan.
             self._bot = None
         self._advice, self._last_move = None, move
+        before = self._snapshot()
         _, reward, terminated, _, _ = self._level.step(move)
+        effect = "Nothing happened." if self._snapshot() == before else _EFFECTS[move]
         return Outcome(
-            observation=describe(self._level),
+            observation=f"{effect}\n{describe(self._level)}",
             reward=float(reward > 0),
             terminated=terminated,
             truncated=truncated,

@@ -27,13 +27,14 @@ def describe(level: Any) -> str:
         for x in range(grid.width)
         if visible[x, y] and grid.get(x, y) is not None and (x, y) != (here_x, here_y)
     }
-    seen = []
+    offsets = {(x, y): _offset(x - here_x, here_y - y) for x, y in things}
+    walls = []
     for dx, dy in _BEARINGS:
         line = ((here_x + dx * n, here_y + dy * n) for n in range(1, grid.height))
         nearest = next((place for place in line if place in things), None)
         if nearest is not None and things[nearest].type == "wall":
-            seen.append(("a wall", nearest))
-    seen += [(_name(thing), place) for place, thing in things.items() if thing.type != "wall"]
-    lines = [f"{name} {_offset(x - here_x, here_y - y)}" for name, (x, y) in seen]
-    carried = [] if level.carrying is None else [f"You carry {_name(level.carrying)}."]
-    return "\n".join([*carried, "You see:" if lines else "You see nothing.", *lines])
+            walls.append(offsets[nearest])
+    objects = [f"{_name(t)} {offsets[place]}" for place, t in things.items() if t.type != "wall"]
+    lines = [] if level.carrying is None else [f"You carry {_name(level.carrying)}."]
+    lines.append(f"Walls: {', '.join(walls) or 'none'}.")
+    return "\n".join(lines + [f"You see {seen}." for seen in objects or ["no objects"]])
