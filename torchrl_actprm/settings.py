@@ -72,7 +72,9 @@ class ActPRMSettings:
     updates: Annotated[int | None, "Optimizer steps. By default, one pass over the logs."] = None
     time_limit: Annotated[float | None, "Start no update after this many seconds."] = None
     steps_per_update: Annotated[int, "Logged steps an update, at least."] = 16
-    num_envs: Annotated[int, "Episodes replayed at once."] = 4
+    num_envs: Annotated[
+        int | None, "Episodes replayed at once. By default 4, or 1 in rollouts mode."
+    ] = None
     learning_rate: Annotated[
         float | None, "Falls linearly over the run. By default 1e-4, or 1e-5 without LoRA."
     ] = None
@@ -104,6 +106,13 @@ class ActPRMSettings:
         if self.weighting == "auto":
             return "em" if self.mode == "bandit" else "centered"
         return self.weighting
+
+    @property
+    def episodes_at_once(self) -> int:
+        """``num_envs``, resolved. Each rollout has a cache of its own, hence the lower default."""
+        if self.num_envs is None:
+            return 4 if self.mode == "bandit" else 1
+        return self.num_envs
 
     @classmethod
     def from_preset(cls, name: Preset, **changes: Any) -> Self:

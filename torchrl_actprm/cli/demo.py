@@ -16,7 +16,7 @@ from torchrl_actprm.settings import EVAL_TEMPERATURE, ActPRMSettings
 
 _ENV = "babyai:GoToObj"
 _MAX_TURNS = 14
-_LOGGED_EPISODES = 120
+_LOGGED_EPISODES = 100
 _CONTEXT = {"history": 0, "thought_tokens": 32, "action_tokens": 8}
 
 
@@ -37,7 +37,7 @@ def _free_folder() -> Path:
 def demo(
     out: Annotated[Path | None, typer.Option(help="The run folder. [default: runs/demo]")] = None,
     model: Annotated[str, typer.Option(help="A hub name or a folder.")] = options.SMALL_MODEL,
-    updates: Annotated[int, typer.Option(min=1, help="Optimizer steps.")] = 44,
+    updates: Annotated[int, typer.Option(min=1, help="Optimizer steps.")] = 48,
     episodes: options.Episodes = 20,
     seed: options.Seed = 0,
 ) -> None:
@@ -67,10 +67,10 @@ def demo(
         steps_per_update=8,
         num_envs=8,
         learning_rate=1e-3,
-        eval_every=max(1, updates // 2),
-        eval_steps=16,
+        eval_every=max(1, updates * 3 // 4),
+        eval_steps=8,
         env=_ENV,
-        env_episodes=episodes,
+        env_episodes=min(episodes, 16),
         env_max_turns=_MAX_TURNS,
         seed=seed,
     )

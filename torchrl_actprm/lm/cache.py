@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from torchrl_actprm.data.reply import Tokens
 from torchrl_actprm.lm.attention import run_planned
+from torchrl_actprm.lm.few_rows import few_rows
 from torchrl_actprm.lm.lanes import Job, Lanes, Place, Step
 from torchrl_actprm.lm.spans import TokenCount
 
@@ -134,7 +135,9 @@ class PrefixCache:
             part = jobs[start : start + _TOKENS_A_PASS]
             step = Step(self._store, part)
             tokens, positions = [job.token for job in part], [job.position for job in part]
-            step.store("hidden", run_planned(self._model, step, tokens, positions)[:, None])
+            with few_rows(len(part), self._model):
+                hidden = run_planned(self._model, step, tokens, positions)
+            step.store("hidden", hidden[:, None])
         self._count.computed += len(jobs)
 
 

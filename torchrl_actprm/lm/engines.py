@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from torchrl_actprm.data.reply import Tokens
 from torchrl_actprm.lm.attention import recomputing, run_planned
 from torchrl_actprm.lm.cache import PrefixCache
+from torchrl_actprm.lm.few_rows import few_rows
 from torchrl_actprm.lm.spans import Span, TokenCount
 from torchrl_actprm.lm.tree import PackedTree
 
@@ -92,7 +93,9 @@ class TreeEngine:
         store = self._cache(cache, tokens)
         live = branches = store.open([(prompt, ()) for prompt in prompts])
         while True:
-            chosen = yield self.head(store.hidden([branch.tip for branch in live]))
+            with few_rows(len(live), self._model):
+                logits = self.head(store.hidden([branch.tip for branch in live]))
+            chosen = yield logits
             live = [branches[index] for index in chosen]
             store.extend(live, list(chosen.values()))
 

@@ -57,6 +57,7 @@ def _resolved(settings: ActPRMSettings, lm: LanguageModel, steps: int) -> ActPRM
         learning_rate=rate,
         hindsight_updates=switch,
         weighting=settings.rule,
+        num_envs=settings.episodes_at_once,
     )
 
 
@@ -86,7 +87,7 @@ def _learn(
 ) -> None:
     """Collect, weigh, loss, step."""
     rollouts = settings.num_thoughts if settings.mode == "rollouts" else 1
-    num_envs = min(settings.num_envs, settings.steps_per_update)
+    num_envs = min(settings.episodes_at_once, settings.steps_per_update)
     env = LogReplayEnv(
         episodes,
         num_envs=num_envs,

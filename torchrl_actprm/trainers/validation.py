@@ -43,7 +43,7 @@ def held_out_metrics(
     )
     env = LogReplayEnv(
         episodes,
-        num_envs=min(settings.num_envs, len(episodes), settings.eval_steps),
+        num_envs=min(settings.episodes_at_once, len(episodes), settings.eval_steps),
         calls_only=settings.calls_only,
         max_turns=settings.max_turns,
         max_episodes=len(episodes),
