@@ -164,3 +164,27 @@ def test_a_long_logged_action_makes_its_own_room_and_shortening_is_counted():
     assert 260 < len(chat.prompt(state)) + len(chat.empty_thought) + 20 <= 300
     assert len(chat.prompt(state, action_length=100)) + len(chat.empty_thought) + 110 <= 300
     assert chat.counts["shortened"] == 2
+
+
+@every_template
+def test_an_agent_may_speak_first_and_twice_in_a_row(template):
+    chat, (_, thought, end) = make_chat(template), FORMS[template]
+    opening = Conversation((Message("system", "Be brief."),), tools=(json.dumps(SCHEMA),))
+    greeted = opening.extended(Message("assistant", "Hello.", thought="greet"))
+    text = chat.decode(chat.prompt(greeted.extended(Message("user", "Hi."))))
+    assert text.startswith(chat.decode(chat.prompt(opening)))
+    assert thought.format("greet") + "Hello." + end in text
+    twice = chat.decode(chat.prompt(conversation(Message("assistant", "Wait.", thought="idea"))))
+    assert thought.format("idea") + "Wait." in twice
+    assert twice.count("</think>") <= 1
+
+
+def test_llamas_other_call_form_and_a_tokenizer_beyond_the_models_vocabulary():
+    tokenizer = tiny.tokenizer("llama3_1")
+    tokenizer.add_tokens(["<|python_tag|>", "<|eom_id|>", "<|image|>"], special_tokens=True)
+    tokens = tokenizer.encode(f"<|python_tag|>{FORMS['llama3_1'][0]}<|eom_id|>")
+    size = len(tokenizer) - 1
+    chat = Chat(tokenizer, Context(), max_tokens=99, vocab_size=size, end_tokens=tokens[-1:])
+    assert chat.ends_action(tokens)
+    assert [call.name for call in chat.read_action(tokens).tool_calls] == ["find"]
+    assert max(chat.thought_sampling(1).banned) == size - 1

@@ -124,6 +124,11 @@ def test_a_file_is_replaced_only_when_asked_and_only_whole(tmp_path):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["precious"]
 
 
+def test_a_success_flag_stands_in_for_a_reward(tmp_path):
+    lines = [json.dumps({"messages": [], "success": flag}) for flag in (False, True)]
+    assert [episode.reward for episode in read_logs(saved(tmp_path, "\n".join(lines)))] == [0, 1]
+
+
 def test_success_is_a_positive_or_unrecorded_reward():
     episodes = [Episode((), reward=reward) for reward in (None, 0.0, 0.5, -1.0)]
     assert [episode.reward for episode in successful(episodes)] == [None, 0.5]

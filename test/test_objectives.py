@@ -13,7 +13,7 @@ from tensordict import TensorDict
 import tiny
 from torchrl_actprm import ActPRMError
 from torchrl_actprm.collectors import make_collector
-from torchrl_actprm.data import Candidates
+from torchrl_actprm.data import Candidates, Episode, Message
 from torchrl_actprm.envs import LogReplayEnv, get_objects, stack_objects
 from torchrl_actprm.lm.spans import Sample
 from torchrl_actprm.modules import ActionScorer
@@ -192,6 +192,15 @@ def test_ratios_apply_only_where_the_trained_distribution_was_sampled(lm, sample
     )
     assert found.item() == pytest.approx(wanted.item(), rel=1e-5)
     assert found.item() != pytest.approx(other.item(), rel=1e-4)
+
+
+def test_no_ratio_applies_where_a_long_action_shortened_the_prompt():
+    lm = tiny.language_model(context=replace(tiny.CONTEXT, max_tokens=200))
+    log = Episode(
+        (Message("user", "task"), Message("user", "x" * 300), Message("assistant", "y" * 30))
+    )
+    batch = BanditWeights()(LogReplayEnv([log]).rollout(1, tiny.policy(lm)))
+    assert ActPRMLoss(lm, max_ratio=5)(batch)["loss_actprm"] == ActPRMLoss(lm)(batch)["loss_actprm"]
 
 
 @pytest.mark.parametrize(

@@ -175,3 +175,26 @@ def test_thought_metrics():
         "thought_diversity": 3 / 4,
         "thought_repetition": 1 / 8,
     }
+
+
+@pytest.mark.parametrize("mode", ["bandit", "rollouts"])
+def test_a_run_is_one_pass_by_default(lm, tmp_path, settings, mode):
+    logs = [tiny.episode(name, 6) for name in "ab"]
+    one_pass = replace(settings, mode=mode, updates=None, num_envs=None, held_out=0)
+    assert sum(values(train_actprm(lm, logs, tmp_path, settings=one_pass), "train/steps")) == 12
+
+
+def test_bad_actions_are_found_before_any_work(lm, tmp_path, settings):
+    def with_action(text):
+        return [
+            *LOGS,
+            replace(LOGS[0], id="z", messages=(*LOGS[0].messages, Message("assistant", text))),
+        ]
+
+    with pytest.raises(ActPRMError, match="episode 'z', whose message 7 takes 5001 tokens"):
+        train_actprm(lm, with_action("x" * 5000), tmp_path, settings=settings)
+    with pytest.raises(ActPRMError, match="episode 'z'"):
+        relabel(with_action("x" * 5000), *tiny.policy(lm))
+    assert lm.tokens["inference"].computed == 0
+    with pytest.warns(ActPRMWarning, match="1 actions hold <think>"):
+        relabel(with_action("<think>why</think>yes")[-1:], *tiny.policy(lm))

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import tiny
 from torchrl_actprm import ActPRMError, ActPRMWarning
 from torchrl_actprm.lm import LanguageModel, Span, tree
+from torchrl_actprm.lm.weights import fingerprint
 
 KINDS = ["llama", "qwen3", "gpt2", "mistral", "gemma3"]
 shared_model = cache(tiny.language_model)
@@ -116,12 +117,17 @@ def data_write(lm):
     next(p for p in lm.trainable_parameters() if p.ndim == 2).data.mul_(3)
 
 
+def halve(lm):
+    for parameter in lm.trainable_parameters():
+        parameter.data.mul_(0.5)
+
+
 def load_weights(lm):
     lm.load_state_dict(tiny.nudge(tiny.language_model(lora=2 * lm.has_adapter), 7).state_dict())
 
 
 @pytest.mark.parametrize("lora", [0, 2])
-@pytest.mark.parametrize("change", [adam_step, data_write, load_weights])
+@pytest.mark.parametrize("change", [adam_step, data_write, halve, load_weights])
 def test_no_cache_outlives_a_weight_update(lora, change):
     lm, spans = tiny.language_model(lora=lora), [Span((1, 2, 3), (4, 5))]
     before, version = lm.score(spans), lm.version
@@ -140,6 +146,22 @@ def test_the_frozen_model_is_the_base_and_keeps_its_cache(lora):
     found = tiny.nudge(lm, 5).score(spans, frozen=True)
     torch.testing.assert_close(found, expected(tiny.model("llama"), spans), atol=1e-4, rtol=1e-4)
     assert lm.tokens["inference"].computed == computed
+
+
+@pytest.mark.parametrize("shape", [(16, 512), (3, 5)])
+@pytest.mark.parametrize("change", [lambda x: x / 2, torch.neg, lambda x: x.roll(1, 0)])
+def test_the_checksum_notices_scaling_negation_and_reordering(shape, change):
+    before = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    assert fingerprint([before]) == fingerprint([before.clone()]) != fingerprint([change(before)])
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_the_base_is_still_the_original_after_full_fine_tuning(model_folder, tmp_path, lora):
+    tiny.nudge(LanguageModel.from_pretrained(model_folder, lora=0)).save(tmp_path / "a")
+    tiny.nudge(LanguageModel.from_pretrained(tmp_path / "a", lora=lora)).save(tmp_path / "b")
+    spans = [Span((1, 2, 3), (4, 5))]
+    found = LanguageModel.from_pretrained(tmp_path / "b").score(spans, frozen=True)
+    torch.testing.assert_close(found, expected(tiny.model("llama"), spans), atol=1e-4, rtol=1e-4)
 
 
 def test_an_overwritten_base_is_refused():

@@ -69,7 +69,9 @@ class ActPRMSettings:
     ] = None
     calls_only: Annotated[bool, "Train on tool calls only. Plain replies stay as context."] = False
     max_turns: Annotated[int | None, "Replay at most this many steps of an episode."] = None
-    updates: Annotated[int | None, "Optimizer steps. By default, one pass over the logs."] = None
+    updates: Annotated[int | None, "Optimizer steps. By default, about one pass over the logs."] = (
+        None
+    )
     time_limit: Annotated[float | None, "Start no update after this many seconds."] = None
     steps_per_update: Annotated[int, "Logged steps an update, at least."] = 16
     num_envs: Annotated[
@@ -87,7 +89,7 @@ class ActPRMSettings:
     ] = None
     env_episodes: Annotated[int, "Episodes that a validation plays there."] = 32
     env_max_turns: Annotated[int | None, "The turn limit of those episodes."] = None
-    seed: Annotated[int, "Decides the split, the order, the samples and a new adapter."] = 0
+    seed: Annotated[int, "Decides the order, the samples and a new adapter."] = 0
 
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(type(self)).items():
@@ -97,6 +99,10 @@ class ActPRMSettings:
             check_range(name, getattr(self, name), *bounds)
         if self.hindsight_updates is not None and self.proposal != "curriculum":
             raise ActPRMError("hindsight_updates needs the curriculum proposal")
+        if self.gamma != 1 and self.mode != "rollouts":
+            raise ActPRMError("gamma needs rollouts mode")
+        if self.top_k != 1 and self.rule != "top-k":
+            raise ActPRMError("top_k needs the top-k weighting")
         if self.rule == "centered" and self.num_thoughts == 1:
             raise ActPRMError("centered weights need at least 2 thoughts, or no thought is trained")
 

@@ -67,8 +67,8 @@ def train(
         typer.Option(help="The paper's settings. Other flags go on top."),
     ] = None,
     lora_rank: Annotated[
-        int, typer.Option(min=0, help="Of a new adapter; 0 trains all weights.")
-    ] = 16,
+        int | None, typer.Option(min=0, help="0 trains all weights. [default: 16, or the run's]")
+    ] = None,
     tree_tokens: Annotated[
         int, typer.Option(min=1, help="Tokens a microbatch. Lower saves memory.")
     ] = 2048,
@@ -90,9 +90,13 @@ def train(
     from torchrl_actprm.trainers import train_actprm
 
     start = options.open_run(model, from_run)
+    inherited = 16 if start is None else start.record["model"]["lora_rank"]
+    rank = inherited if lora_rank is None else lora_rank
     lm = options.load_model(
-        model, start, loading, seed=settings.seed, lora=lora_rank, tree_tokens=tree_tokens
+        model, start, loading, seed=settings.seed, lora=rank, tree_tokens=tree_tokens
     )
+    if lora_rank not in (None, loaded := lm.describe()["lora_rank"]):
+        raise ActPRMError(f"the model is an adapter of rank {loaded}; leave out --lora-rank")
     note(f"Training {lm.model.name_or_path} on {lm.model.device}.")
     print_summary(train_actprm(lm, episodes, out, settings=settings, progress=True))
 

@@ -96,7 +96,7 @@ def load_model(
     source = str(run.best) if run is not None else SMALL_MODEL if model is None else model
     context = {f.name: given[f.name] for f in fields(Context) if f.name in given}
     options |= {name: value for name, value in given.items() if name not in context}
-    saved = replace(folders.read_context(source), **context)
+    saved = replace(folders.read_settings(source).context, **context)
     folders.hide_progress()
     torch.manual_seed(seed)
     return LanguageModel.from_pretrained(source, context=saved, **options)

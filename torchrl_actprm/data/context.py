@@ -144,7 +144,7 @@ def fit(
     if squeezed is None:
         raise ActPRMError(
             f"the system prompt, the tools and the reply do not fit a context of {limit} tokens; "
-            "raise max_tokens, or lower thought_tokens or action_tokens"
+            "raise max_tokens, or shorten them"
         )
     shortened = sum(new is not old for new, old in zip(squeezed, latest, strict=True))
     return Window(squeezed, len(turns) - 1 - first, shortened)

@@ -93,6 +93,8 @@ def parse_episode(record: Any) -> Episode:
         except ActPRMError as error:
             raise ActPRMError(f"message {number}: {error}") from error
     reward = _take(rest, "reward", int, float, bool)
+    if reward is None:
+        reward = expect(rest.get("success"), "'success'", int, float, bool, type(None))
     if reward is not None and not math.isfinite(reward):
         raise ActPRMError(f"'reward' should be finite, but is {reward}")
     return Episode(

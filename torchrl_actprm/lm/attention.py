@@ -5,20 +5,15 @@ its mask builder hands each layer a route, which holds our plan and that layer's
 and its attention follows the plan. Any other call of the model gets the usual SDPA.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 IMPLEMENTATION = "actprm_tree"
 
@@ -75,19 +70,6 @@ def additive_mask(visible: Tensor, like: Tensor) -> Tensor:
     """The mask in the form that SDPA would otherwise convert it to in every layer."""
     mask = torch.zeros(visible.shape, dtype=like.dtype, device=like.device)
     return mask.masked_fill_(~visible.to(like.device), -torch.inf)
-
-
-@contextmanager
-def recomputing(model: nn.Module, enabled: bool) -> Iterator[None]:
-    """Activation checkpointing. The stock switch needs training mode, and so brings dropout."""
-    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)] * enabled
-    for layer in layers:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del layer.forward
 
 
 def run_planned(model: PreTrainedModel, plan: Plan, tokens: Any, positions: Any) -> Tensor:

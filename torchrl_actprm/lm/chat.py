@@ -30,7 +30,8 @@ class Chat:
         tokenizer: with the model's chat template, if it has one.
         context: what a prompt shows.
         max_tokens: the context length.
-        vocab_size: the number of logits, where that exceeds the tokenizer's size.
+        vocab_size: the number of logits, where that is not the tokenizer's size.
+        end_tokens: further tokens with which the model may end a turn.
 
     Attributes:
         opening: the forced tokens before a thought.
@@ -52,7 +53,8 @@ class Chat:
         context: Context,
         *,
         max_tokens: int,
-        vocab_size: int = 0,
+        vocab_size: int | None = None,
+        end_tokens: Sequence[int] = (),
     ) -> None:
         self.tokenizer = tokenizer
         self.context: Final = context
@@ -72,9 +74,11 @@ class Chat:
         if last is None and tokenizer.eos_token_id is None:
             raise ActPRMError("the model's chat template has no token that ends a turn")
         self._turn_end = (tokenizer.eos_token_id,) if last is None else after[: last + 1]
-        self._stops = {self._turn_end[-1], tokenizer.eos_token_id}
-        self._unused = tuple(range(len(tokenizer), vocab_size))
-        self._banned = tuple(sorted(controls - set(self._closing))) + self._unused
+        self._stops = {self._turn_end[-1], tokenizer.eos_token_id, *end_tokens}
+        size = len(tokenizer) if vocab_size is None else vocab_size
+        self._unused = tuple(range(len(tokenizer), size))
+        banned = sorted(token for token in controls - set(self._closing) if token < size)
+        self._banned = (*banned, *self._unused)
 
     @property
     def forms(self) -> dict[str, bool]:

@@ -11,9 +11,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from torchrl_actprm.data.reply import Tokens
-from torchrl_actprm.lm.attention import recomputing, run_planned
+from torchrl_actprm.lm.attention import run_planned
 from torchrl_actprm.lm.cache import PrefixCache
 from torchrl_actprm.lm.few_rows import few_rows
+from torchrl_actprm.lm.recompute import recomputing
 from torchrl_actprm.lm.spans import Span, TokenCount
 from torchrl_actprm.lm.tree import PackedTree
 

@@ -25,7 +25,7 @@ class _WeightFirst(TorchFunctionMode):
     ) -> Any:
         if func is not linear or kwargs or type(args[1]) is not torch.nn.Parameter:
             return func(*args, **kwargs or {})
-        x, weight, bias = (*args, None)[:3]
+        x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         output = (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
         return output if bias is None else output + bias.to(output.dtype)
 

@@ -1,7 +1,7 @@
 """Loading models, and the model folder: what transformers or peft saves, plus ``actprm.json``."""
 
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -64,16 +64,24 @@ def load(source: str, dtype: torch.dtype, device: torch.device) -> tuple[Any, An
     return model.to(device), tokenizer
 
 
-def read_context(source: str) -> Context:
-    """The context that a model was saved with, or else the default."""
-    path = Path(source) / _SETTINGS
-    return (
-        Context(**read_versioned(path, FORMAT_VERSION)["context"]) if path.is_file() else Context()
-    )
+@dataclass(frozen=True)
+class Saved:
+    """What a model folder adds: its context, and the model from which all its training began."""
+
+    context: Context = field(default_factory=Context)
+    base: str = ""
 
 
-def write_context(folder: Path, context: Context) -> None:
-    write_versioned(folder / _SETTINGS, FORMAT_VERSION, {"context": asdict(context)})
+def read_settings(source: str) -> Saved:
+    """The defaults, unless ``source`` is a folder that we saved."""
+    if not (path := Path(source) / _SETTINGS).is_file():
+        return Saved()
+    record = read_versioned(path, FORMAT_VERSION)
+    return Saved(Context(**record["context"]), record["base"])
+
+
+def write_settings(folder: Path, saved: Saved) -> None:
+    write_versioned(folder / _SETTINGS, FORMAT_VERSION, asdict(saved))
 
 
 def hide_progress() -> None:

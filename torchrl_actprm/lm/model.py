@@ -79,7 +79,14 @@ class LanguageModel(nn.Module):
         check_range("max_tokens for this model", context.max_tokens, 1, limit)
         self._vocab_size = config.vocab_size
         max_tokens = limit if context.max_tokens is None else context.max_tokens
-        self.chat = Chat(tokenizer, context, max_tokens=max_tokens, vocab_size=config.vocab_size)
+        ends = model.generation_config.eos_token_id
+        self.chat = Chat(
+            tokenizer,
+            context,
+            max_tokens=max_tokens,
+            vocab_size=config.vocab_size,
+            end_tokens=[ends] if isinstance(ends, int) else ends or (),
+        )
         self.tokens = {"inference": TokenCount(), "training": TokenCount()}
         self.tree_tokens, self._autocast = tree_tokens, autocast
 
@@ -89,6 +96,7 @@ class LanguageModel(nn.Module):
             share_prefixes = False
         self.shares_prefixes = share_prefixes
         self._engine = self._new_engine(model)
+        self._origin: str = model.name_or_path
         self._base: PreTrainedModel | None = None
         self._base_engine: Engine | None = None
         if lora == 0:
@@ -130,20 +138,26 @@ class LanguageModel(nn.Module):
         dtype = folders.pick_dtype(precision, device)
         adapter = source if folders.is_adapter(source) else lora
         autocast = adapter == 0 and dtype == torch.bfloat16
-        return cls(
+        saved = folders.read_settings(source)
+        lm = cls(
             *folders.load(source, torch.float32 if autocast else dtype, device),
             lora=adapter,
-            context=folders.read_context(source) if context is None else context,
+            context=saved.context if context is None else context,
             share_prefixes=share_prefixes,
             tree_tokens=tree_tokens,
             autocast=autocast,
         )
+        if saved.base:
+            lm._origin = saved.base
+        if lm._origin != lm.model.name_or_path:  # These weights were trained, so they are no base.
+            lm._base = lm._base_engine = None
+        return lm
 
     def save(self, folder: PathLike) -> None:
         """Write the adapter, or the whole model, with the tokenizer and the context."""
         self.model.save_pretrained(str(folder))
         self.chat.tokenizer.save_pretrained(str(folder))
-        folders.write_context(Path(folder), self.chat.context)
+        folders.write_settings(Path(folder), folders.Saved(self.chat.context, self._origin))
 
     @property
     def has_adapter(self) -> bool:
@@ -154,7 +168,7 @@ class LanguageModel(nn.Module):
         """What a run records of its model."""
         adapter = self.model.active_peft_config if self.has_adapter else None
         return {
-            "base": self.model.name_or_path,
+            "base": self._origin,
             "lora_rank": getattr(adapter, "r", 0),
             "device": str(self.model.device),
             "dtype": str(torch.bfloat16 if self._autocast else self.model.dtype),
@@ -201,6 +215,11 @@ class LanguageModel(nn.Module):
         version = self.version
         if not frozen:
             return self._engine
+        if self._origin != self.model.name_or_path:
+            base = folders.load(self._origin, self.model.dtype, self.model.device)[0]
+            if self.shares_prefixes:
+                enable_tree(base)
+            return self._set_base(base.eval().requires_grad_(False))
         if version > 0:
             raise ActPRMError("training has overwritten the base model; call keep_base() before it")
         return self._set_base(weights.twin(self.model, share=False))

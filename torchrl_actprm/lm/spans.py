@@ -12,7 +12,7 @@ from torchrl_actprm.data.reply import Tokens
 class Sampling:
     """A distribution over the next token. The default is the model's own.
 
-    Nothing else shapes it: a model's ``generation_config`` is never read.
+    Nothing else shapes it, not even a model's ``generation_config``.
 
     Args:
         temperature: divides the logits. At 0 the likeliest token has probability 1.

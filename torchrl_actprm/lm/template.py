@@ -66,8 +66,12 @@ class Template:
         if not found:
             raise ActPRMError("the model's chat template cannot render a question and its answer")
         self._has_system = _THOUGHT in self._probe([{"role": "system", "content": _THOUGHT}, _USER])
-        self._probe_thoughts()
+        past = self._probe([_USER, _REPLY, _USER], prompt=True).partition(_ACTION)[0]
+        self._probe_thoughts(past)
         self._probe_tools()
+        header = past.partition(_USER["content"])[2].removeprefix(self.turn_end)
+        greeting = self._probe([_REPLY, _USER], tools=[_TOOL] * self.native_tools)
+        self._user_opens = header + _ACTION not in greeting
         source = str(self._source or tokenizer.chat_template)
         added = tokenizer.added_tokens_decoder.values()
         self.controls = {
@@ -98,7 +102,7 @@ class Template:
         except (TemplateError, TypeError, ValueError):
             return ""
 
-    def _probe_thoughts(self) -> None:
+    def _probe_thoughts(self, past: str) -> None:
         asked = self._probe([_USER], prompt=True)
         thinking = {**_REPLY, "reasoning_content": _THOUGHT}
         before, found, after = self._probe([_USER, thinking]).partition(_THOUGHT)
@@ -112,13 +116,13 @@ class Template:
             [_USER, thinking, _USER], prompt=True
         )
         self.opening, self.closing = _FALLBACK_OPENING, _FALLBACK_CLOSING
-        self._past_opening, self._past_filler = _FALLBACK_OPENING, ""
+        self._past_opening, self._filler = _FALLBACK_OPENING, ""
         if self.native_thoughts:
             self.opening, self.closing = before[len(asked) :], closing
-            # Some templates put an empty thought into each past turn. Ours takes its place.
-            past = self._probe([_USER, _REPLY, _USER], prompt=True).partition(_ACTION)[0]
+            # Some templates put an empty thought into the last turn, or all. Ours takes its place.
             shared = len(commonprefix([past, before]))  # noqa: RUF071 (these are not paths)
-            self._past_opening, self._past_filler = before[shared:], past[shared:]
+            self._past_opening = before[shared:]
+            self._filler = "|".join(re.escape(text[shared:]) for text in (self._before, past))
 
     def _native_call(self, name: str, arguments: Any) -> str:
         text = self._probe([_USER, _call_record(name, arguments)])
@@ -165,6 +169,9 @@ class Template:
     def read_action(self, text: str) -> Message:
         """The inverse of :meth:`action_text`. Whatever holds no well-formed call is a reply."""
         content, calls = tool_calls.read_calls(text, self._opener)
+        if not calls and (lead := self._reserved.match(text)):  # Such as Llama's <|python_tag|>.
+            calls = tool_calls.read_calls(text[lead.end() :], self._opener)[1]
+            content = "" if calls else text
         return Message("assistant", (content or None) if calls else content, tool_calls=calls)
 
     def _thought_text(self, thought: str) -> str:
@@ -187,6 +194,9 @@ class Template:
             after_system = int(records[0]["role"] == "system")
             listing = tool_calls.fallback_tools(tools)
             records.insert(after_system, {"role": "system", "content": listing})
+        first = next((i for i, r in enumerate(records) if r["role"] != "system"), len(records))
+        if self._user_opens and [r["role"] for r in records[first : first + 1]] != ["user"]:
+            records.insert(first, {"role": "user", "content": ""})
         merged: list[Record] = []
         for record in records:
             if record["role"] == "system" and not self._has_system:
@@ -212,7 +222,7 @@ class Template:
             lead = (match[1] or "") if thought is None else self._thought_text(thought)
             return lead + self.action_text(message)
 
-        text, filled = re.subn(f"({re.escape(self._past_filler)})?{_SLOT}([0-9]+)_", fill, text)
+        text, filled = re.subn(f"({self._filler})?{_SLOT}([0-9]+)_", fill, text)
         if filled != sum(message.role == "assistant" for message in messages):
             raise ActPRMError("the chat template drops or repeats assistant turns")
         return text

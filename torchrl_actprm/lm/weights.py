@@ -11,8 +11,6 @@ from transformers.pytorch_utils import Conv1D
 
 from torchrl_actprm._errors import ActPRMError
 
-_SAME_SIZE_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-
 
 def add_lora(model: PreTrainedModel, lora: int | LoraConfig) -> PeftModel:
     """A rank means that rank on every linear layer but the head, with alpha twice the rank."""
@@ -37,9 +35,15 @@ def twin(model: PreTrainedModel, *, share: bool) -> PreTrainedModel:
 
 
 def fingerprint(parameters: Sequence[Tensor]) -> list[int]:
-    """A checksum of each tensor's bits.
+    """Checksums of each tensor's bits: of all of them, and of a third, which notices a reordering.
 
-    A tensor's version counter misses writes through ``.data`` and from other processes.
+    A tensor's version counter misses writes through ``.data`` and from other processes. The words
+    have 64 bits because halving every float of a tensor can leave a 32-bit sum as it was.
     """
-    bits = [p.detach().view(_SAME_SIZE_INTEGERS[p.element_size()]) for p in parameters]
-    return torch.stack([b.sum(dtype=b.dtype) for b in bits]).tolist()
+    sums = []
+    for parameter in parameters:
+        raw = parameter.detach().reshape(-1).view(torch.uint8)
+        aligned = len(raw) % 8 == 0 and raw.storage_offset() % 8 == 0
+        words = raw.view(torch.int64) if aligned else raw
+        sums += [words.sum(), words[::3].sum()]
+    return torch.stack(sums).tolist()

@@ -26,7 +26,7 @@ class _Term:
 
     span: Span
     thought: Thought
-    view: View
+    rescoring: Span | None
     thought_weight: float
     action_weight: float
     share: float
@@ -124,24 +124,32 @@ class ActPRMLoss(LossModule):
             raise ActPRMError("weights must be finite, and only a thought's may be negative")
         weights = weights.double() / weights[..., 2].double().sum()
         return [
-            _Term(Span(prompt, thought.tokens + after), thought, view, *weight)
+            _Term(
+                Span(prompt, thought.tokens + after),
+                thought,
+                self._rescoring(states[row], view, prompt, thought),
+                *weight,
+            )
             for row, group_weights in zip(rows, weights.tolist(), strict=True)
             for view, prompt, after in self._views(states[row], actions[row])
             for thought, weight in zip(groups[row].thoughts, group_weights, strict=True)
             if weight[0] or weight[1] or self.kl_coeff
         ]
 
-    def _rescoring(self, term: _Term) -> Span | None:
-        """The span that gives a term's importance ratios, if it has any."""
-        thought = term.thought
-        on_policy = thought.proposal == term.view and not thought.frozen
-        if self.max_ratio is None or not on_policy or thought.temperature != 1:
+    def _rescoring(
+        self, state: Conversation, view: View, prompt: Tokens, thought: Thought
+    ) -> Span | None:
+        """The span that gives a thought's importance ratios, if it has any in this view."""
+        on_policy = thought.proposal == view and not thought.frozen and thought.temperature == 1
+        if self.max_ratio is None or not on_policy:
             return None
-        prompt = term.span.prompt + thought.opening
+        if view == "state" and prompt != self.lm.chat.prompt(state):
+            return None  # A long action took its room from the prompt that was sampled on.
+        prompt += thought.opening
         return Span(prompt, thought.sampled, sampling=self.lm.chat.thought_sampling(1.0))
 
     def _losses(self, terms: Sequence[_Term]) -> Tensor:
-        again = [self._rescoring(term) for term in terms]
+        again = [term.rescoring for term in terms]
         scores = self.lm([t.span for t in terms] + list(filter(None, again)), kl=self.kl_coeff > 0)
         rescored = iter(scores[len(terms) :])
         likelihood = kl = torch.zeros((), device=self.lm.model.device)

@@ -1,7 +1,6 @@
 """The Act-PRM training loop."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import cast
@@ -12,7 +11,7 @@ from tensordict.nn import TensorDictSequential
 from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LinearLR
 
-from torchrl_actprm._errors import ActPRMError, ActPRMWarning
+from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.collectors import make_collector
 from torchrl_actprm.data import Episode, split_by_task
 from torchrl_actprm.data.files import PathLike
@@ -20,6 +19,7 @@ from torchrl_actprm.data.reply import View
 from torchrl_actprm.envs.replay import LogReplayEnv, steps_of
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.settings import ActPRMSettings
+from torchrl_actprm.trainers.checks import check_actions, check_context
 from torchrl_actprm.trainers.metrics import batch_metrics
 from torchrl_actprm.trainers.monitor import Monitor
 from torchrl_actprm.trainers.parts import make_loss, make_sampler, make_scorer, make_weights
@@ -27,26 +27,23 @@ from torchrl_actprm.trainers.run import Run
 from torchrl_actprm.trainers.validation import validation_env
 
 
-def _check_context(lm: LanguageModel, settings: ActPRMSettings) -> None:
-    context = lm.chat.context
-    remembers = context.keep_thoughts and context.history != 0
-    if settings.mode == "rollouts" and settings.gamma > 0 and not remembers:
-        raise ActPRMError(
-            "with gamma above 0 a thought is credited for later actions, so it must stay in the "
-            "context: keep thoughts and some history, or set gamma to 0"
-        )
-    if remembers and not lm.chat.forms["keeps_thoughts"]:
-        message = (
-            "the model's chat template drops past thoughts, but this run keeps them; to serve the "
-            "model elsewhere with that template, train without keep_thoughts"
-        )
-        warnings.warn(message, ActPRMWarning, stacklevel=3)
+def _updates_a_pass(lengths: Sequence[int], settings: ActPRMSettings) -> int:
+    if settings.mode == "bandit":
+        return math.ceil(sum(lengths) / settings.steps_per_update)
+    updates = held = 0
+    for length in lengths:  # An update of rollouts takes whole episodes.
+        held += length
+        if held >= settings.steps_per_update:
+            updates, held = updates + 1, 0
+    return updates + (held > 0)
 
 
-def _resolved(settings: ActPRMSettings, lm: LanguageModel, steps: int) -> ActPRMSettings:
+def _resolved(
+    settings: ActPRMSettings, lm: LanguageModel, lengths: Sequence[int]
+) -> ActPRMSettings:
     """The settings with every default that depends on the model or the data filled in."""
     if (updates := settings.updates) is None:
-        updates = math.ceil(steps / settings.steps_per_update)
+        updates = _updates_a_pass(lengths, settings)
     if (rate := settings.learning_rate) is None:
         rate = 1e-4 if lm.has_adapter else 1e-5
     if (switch := settings.hindsight_updates) is None and settings.proposal == "curriculum":
@@ -140,24 +137,25 @@ def train_actprm(
         progress: whether to show progress on stderr.
     """
     settings = ActPRMSettings() if settings is None else settings
-    _check_context(lm, settings)
+    check_context(lm, settings)
+    check_actions(lm, episodes, calls_only=settings.calls_only)
     usable = [e for e in episodes if steps_of(e, calls_only=settings.calls_only)]
     if not usable:
         raise ActPRMError(
             f"the logs have no {'tool call' if settings.calls_only else 'action'} to train on"
         )
-    train, held_out = split_by_task(usable, held_out=settings.held_out, seed=settings.seed)
-    steps = sum(
+    train, held_out = split_by_task(usable, held_out=settings.held_out)
+    lengths = [
         len(steps_of(e, calls_only=settings.calls_only)[: settings.max_turns]) for e in train
-    )
-    settings = _resolved(settings, lm, steps)
+    ]
+    settings = _resolved(settings, lm, lengths)
     tools = any(episode.tools for episode in usable)
     if settings.env is not None:  # A wrong name is refused now, and not at the first validation.
         validation_env(settings.env, settings, tools=tools).close()
 
     data = {
         "train_episodes": len(train),
-        "train_steps": steps,
+        "train_steps": sum(lengths),
         "held_out_episodes": len(held_out),
         "episodes_without_steps": len(episodes) - len(usable),
         "tools": tools,

@@ -11,6 +11,7 @@ from torchrl_actprm.collectors.stock import play
 from torchrl_actprm.data.conversation import Episode
 from torchrl_actprm.envs.replay import LogReplayEnv, steps_of
 from torchrl_actprm.modules import ActionScorer, ThoughtSampler
+from torchrl_actprm.trainers.checks import check_actions
 
 
 def relabel(
@@ -39,6 +40,7 @@ def relabel(
         >>> action.content, action.thought is not None
         ('Hi.', True)
     """
+    check_actions(scorer.lm, episodes, calls_only=calls_only)
     steps = [steps_of(episode, calls_only=calls_only) for episode in episodes]
     playable = [index for index, indices in enumerate(steps) if indices]
     if not playable:

@@ -1,0 +1,41 @@
+"""Activation checkpointing that leaves dropout off and really lowers a CPU's memory."""
+
+import ctypes
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def _after_trimming(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Hand the last layer's freed activations back to the system, then run this one.
+
+    The graph's small nodes lie scattered between them, so glibc can neither merge nor reuse them,
+    and the process would grow as if they had been kept.
+    """
+    if _malloc_trim is not None:
+        _malloc_trim(0)
+    return forward(*args, **kwargs)
+
+
+@contextmanager
+def recomputing(model: PreTrainedModel, enabled: bool) -> Iterator[None]:
+    """The stock switch needs training mode, which would bring dropout with it."""
+    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)] * enabled
+    for layer in layers:
+        forward = layer.forward
+        if model.device.type == "cpu":
+            forward = partial(_after_trimming, forward)
+        layer.forward = partial(checkpoint, forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward
