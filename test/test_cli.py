@@ -14,6 +14,7 @@ import tiny
 from torchrl_actprm.cli import main
 from torchrl_actprm.data import read_logs
 from torchrl_actprm.lm import LanguageModel, Span
+from torchrl_actprm.modules import Critic
 from torchrl_actprm.trainers import Run
 
 ENV = "babyai:GoToObj"
@@ -96,6 +97,29 @@ def test_flags_go_on_top_of_a_preset_and_zero_is_a_value(actprm, model_folder):
     torch.testing.assert_close(first, second)
 
 
+def test_rl_goes_on_from_a_run_as_that_run_acted(actprm, model_folder):
+    small = "--turns-per-update 4 --num-envs 2 --max-turns 2 --eval-episodes 2 --updates 2"
+    acting = "--no-think --decoding free --action-tokens 3 --actions tools"
+    out = actprm(f"rl {ENV} --model {model_folder} --out a {small} {acting}")
+    assert "Validation success: 0% at update 0, 0% at update 2" in out
+    result = json.loads(actprm(f"eval {ENV} --from a --episodes 1 --max-turns 1 --json"))
+    assert (result["think"], result["decoding"], result["actions"]) == (False, "free", "tools")
+
+    critic = Critic(LanguageModel.from_pretrained("a/best"))
+    torch.nn.init.constant_(critic.head.bias, 3)
+    critic.save("a/best")
+    actprm(f"rl {ENV} --from a --out b {small} --estimator vtrace --gamma 0")
+    assert (Run("b").settings().think, Run("b").settings().gamma) == (False, 0)
+    assert Run("b").metrics()["train/value"][0] == (1, 3)
+    actprm(
+        f"rl babyai:GoToLocal --from a --out c {small} --think"
+    )  # Other rewards, so a new critic.
+    assert Run("c").metrics()["train/value"][0] == (1, 0)
+
+    actprm(f"collect {ENV} --episodes 1 --max-turns 1 --out logs.jsonl")
+    assert "Wrote 1" in actprm("relabel logs.jsonl --from c --out new.jsonl --thought-tokens 2")
+
+
 def test_the_expert_and_random_moves(actprm):
     expert, random = (
         json.loads(actprm(f"eval {ENV} --{who} --episodes 20 --max-turns 20 --json"))
@@ -122,6 +146,11 @@ def test_the_expert_and_random_moves(actprm):
         ("train logs.jsonl --out run --model MODEL --max-tokens 5000", "between 1 and 4096"),
         ("train failed.jsonl --out run", "--all-episodes"),
         ("train logs.jsonl --out run --gama 2", "--gamma"),
+        (f"rl {ENV} --out used", "exists already"),
+        (f"rl {ENV} --out run --max-turns 0", "max_turns must be at least 1, not 0"),
+        (f"rl {ENV} --out run --asynchronous", "workers"),
+        (f"rl {ENV} --out run --model MODEL --max-tokens 50", "raise max_tokens"),
+        ("rl chess --out run", "no env 'chess'"),
         ("relabel logs.jsonl --from used --out logs.jsonl --overwrite", "is the input"),
         ("relabel logs.jsonl --from used --out new.jsonl", "not a run folder"),
         (f"collect {ENV} --out logs.jsonl", "exists"),
@@ -168,3 +197,21 @@ def test_the_example_lowers_its_loss(model_folder, monkeypatch, capsys):
     losses = [float(line.split()[3].rstrip(",")) for line in lines]
     assert len(losses) == 4
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("02_online_rl_with_gae", "won 0 of 0 episodes, 4 truncations", "8 truncations"),
+        ("03_async_rl_with_vtrace", "lag 0, rho 1.00 to 1.00", "lag 1"),
+    ],
+)
+def test_the_rl_examples(model_folder, name, first, second):
+    script = Path(__file__).parents[1] / f"examples/{name}.py"
+    done = subprocess.run(
+        [sys.executable, script, model_folder, "2"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    lines = done.stdout.splitlines()
+    assert first in lines[0]
+    assert second in lines[1]

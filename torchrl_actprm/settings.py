@@ -1,4 +1,4 @@
-"""The settings of an Act-PRM run. The command line makes a flag of each, with its note as help."""
+"""The settings of runs. The command line makes a flag of each, with its note as help."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, get_origin, get_type_hints
@@ -17,11 +17,29 @@ _PRESETS: dict[str, dict[str, Any]] = {
 _RANGES: dict[str, tuple[float, ...]] = {
     **dict.fromkeys(("num_thoughts", "top_k", "max_ratio", "max_turns", "updates"), (1,)),
     **dict.fromkeys(("steps_per_update", "num_envs", "eval_every", "eval_steps"), (1,)),
-    **dict.fromkeys(("env_episodes", "env_max_turns"), (1,)),
+    **dict.fromkeys(("env_episodes", "env_max_turns", "eval_episodes"), (1,)),
+    **dict.fromkeys(("turns_per_update", "minibatch_size", "epochs"), (1,)),
+    **dict.fromkeys(("clip_epsilon", "entropy_coeff", "rho_thresh", "c_thresh", "workers"), (0,)),
+    **dict.fromkeys(("critic_coeff", "critic_learning_rate", "critic_warmup"), (0,)),
     **dict.fromkeys(("hindsight_updates", "temperature", "length_penalty", "kl_coeff"), (0,)),
     **dict.fromkeys(("learning_rate", "max_grad_norm", "time_limit", "seed"), (0,)),
-    **dict.fromkeys(("gamma", "held_out"), (0, 1)),
+    **dict.fromkeys(("gamma", "lmbda", "held_out"), (0, 1)),
 }
+
+
+def _check_fields(settings: object) -> None:
+    for name, hint in get_type_hints(type(settings)).items():
+        if get_origin(hint) is Literal:
+            check_choice(name, getattr(settings, name), hint)
+        if name in _RANGES:
+            check_range(name, getattr(settings, name), *_RANGES[name])
+
+
+def _check_unused(settings: object, names: tuple[str, ...], needed: str) -> None:
+    """Refuse a setting that was changed and would have no effect."""
+    for name in names:
+        if getattr(settings, name) != getattr(type(settings), name):
+            raise ActPRMError(f"{name} needs {needed}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +77,13 @@ class ActPRMSettings:
     ] = "auto"
     top_k: Annotated[int, "The k of top-k."] = 1
     gamma: Annotated[float, "The discount, in rollouts mode."] = 1.0
+    estimator: Annotated[
+        Literal["group", "gae", "vtrace"],
+        "In rollouts mode: weigh returns within the group, or take advantages from a critic.",
+    ] = "group"
+    lmbda: Annotated[float, "GAE's lambda."] = 0.95
+    critic_coeff: Annotated[float, "Weighs the critic's squared error."] = 0.5
+    critic_learning_rate: Annotated[float, "Of the critic's head."] = 1e-2
     view: Annotated[
         Literal["state", "hindsight", "both"],
         "Train thought and action on the state, or the thought on state and action, or both.",
@@ -92,19 +117,30 @@ class ActPRMSettings:
     seed: Annotated[int, "Decides the order, the samples and a new adapter."] = 0
 
     def __post_init__(self) -> None:
-        for name, hint in get_type_hints(type(self)).items():
-            if get_origin(hint) is Literal:
-                check_choice(name, getattr(self, name), hint)
-        for name, bounds in _RANGES.items():
-            check_range(name, getattr(self, name), *bounds)
+        _check_fields(self)
+        self._check_estimator()
         if self.hindsight_updates is not None and self.proposal != "curriculum":
             raise ActPRMError("hindsight_updates needs the curriculum proposal")
         if self.gamma != 1 and self.mode != "rollouts":
             raise ActPRMError("gamma needs rollouts mode")
         if self.top_k != 1 and self.rule != "top-k":
             raise ActPRMError("top_k needs the top-k weighting")
-        if self.rule == "centered" and self.num_thoughts == 1:
+        if self.rule == "centered" and self.num_thoughts == 1 and self.estimator == "group":
             raise ActPRMError("centered weights need at least 2 thoughts, or no thought is trained")
+
+    def _check_estimator(self) -> None:
+        if self.estimator != "gae":
+            _check_unused(self, ("lmbda",), "the gae estimator")
+        if self.estimator == "group":
+            _check_unused(self, ("critic_coeff", "critic_learning_rate"), "gae or vtrace")
+        elif self.mode != "rollouts" or self.rule != "centered":
+            raise ActPRMError(f"{self.estimator} needs rollouts mode, and takes weighting's place")
+        sampled = (self.proposal, self.view, self.temperature, self.max_ratio)
+        if self.estimator == "vtrace" and sampled != ("state", "state", 1, None):
+            raise ActPRMError(
+                "vtrace needs thoughts drawn from the very distribution that is trained: state "
+                "proposals, the state view, temperature 1, and no max_ratio"
+            )
 
     @property
     def rule(self) -> Literal["em", "raw", "centered", "top-k"]:
@@ -125,3 +161,85 @@ class ActPRMSettings:
         """The paper's ``bandit`` or ``nobandit`` settings, with these changes."""
         check_choice("preset", name, Preset)
         return cls(**_PRESETS[name] | changes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RLSettings:
+    """How to learn online. ``actprm rl --help`` describes each field.
+
+    Examples:
+        >>> RLSettings(estimator="vtrace", workers=2, asynchronous=True).frames_per_batch
+        128
+    """
+
+    estimator: Annotated[
+        Literal["gae", "vtrace", "group"],
+        "Where advantages come from. Group needs no critic, and plays each task several times.",
+    ] = "gae"
+    gamma: Annotated[float, "The discount a turn."] = 0.95
+    lmbda: Annotated[float, "GAE's lambda."] = 0.95
+    rho_thresh: Annotated[float, "V-trace's clip on a turn's own ratio."] = 1.0
+    c_thresh: Annotated[float, "V-trace's clip on the ratios of its trace."] = 1.0
+    group_size: Annotated[int, "Plays of each task, for the group estimator."] = 4
+    normalize: Annotated[bool, "Standardise each update's advantages."] = True
+    think: Annotated[bool, "Think before each action."] = True
+    decoding: Annotated[
+        Literal["auto", "free", "admissible"],
+        "Generate actions, or choose among the env's. Auto chooses if it can.",
+    ] = "auto"
+    temperature: Annotated[float, "At which the agent explores."] = 1.0
+    max_turns: Annotated[int | None, "Truncate an episode after this many turns."] = None
+    num_envs: Annotated[int, "Tasks played at once, by each worker."] = 8
+    turns_per_update: Annotated[int, "Turns collected for an update, at least."] = 128
+    workers: Annotated[int, "Processes that collect. With 0, the learner does."] = 0
+    asynchronous: Annotated[bool, "Let the workers go on while the learner works."] = False
+    max_lag: Annotated[
+        int | None, "The most updates by which they may fall behind. By default, twice the workers."
+    ] = None
+    clip_epsilon: Annotated[float, "How far a token's ratio may move from 1."] = 0.2
+    entropy_coeff: Annotated[float, "Weighs a reply's entropy."] = 0.0
+    kl_coeff: Annotated[float, "Weighs a reply's KL to the policy that the run began with."] = 0.01
+    critic_coeff: Annotated[float, "Weighs the critic's squared error."] = 0.5
+    critic_learning_rate: Annotated[float, "Of the critic's head."] = 1e-2
+    critic_warmup: Annotated[int, "The first updates, which train that head alone."] = 0
+    updates: Annotated[int, "Batches to learn from."] = 100
+    time_limit: Annotated[float | None, "Start no update after this many seconds."] = None
+    epochs: Annotated[int, "Passes over each batch."] = 1
+    minibatch_size: Annotated[int, "Turns an optimizer step, at most."] = 32
+    learning_rate: Annotated[
+        float | None, "Falls linearly over the run. By default 1e-4, or 1e-5 without LoRA."
+    ] = None
+    max_grad_norm: Annotated[float, "Clip the gradient to this norm."] = 1.0
+    eval_every: Annotated[int, "Updates between validations, each of which saves the model."] = 10
+    eval_episodes: Annotated[int, "Validation tasks played each time."] = 64
+    seed: Annotated[int, "Decides the tasks, the samples and a new adapter."] = 0
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+        check_range("group_size", self.group_size, 2)
+        check_range("workers of asynchronous collection", self.workers, int(self.asynchronous))
+        check_range("max_lag", self.max_lag, self.workers)
+        if self.temperature == 0:
+            raise ActPRMError("temperature must be above 0, or the agent explores nothing")
+        if not self.asynchronous:
+            _check_unused(self, ("max_lag",), "asynchronous collection")
+        if self.estimator != "gae":
+            _check_unused(self, ("lmbda",), "the gae estimator")
+        if self.estimator != "vtrace":
+            _check_unused(self, ("rho_thresh", "c_thresh"), "the vtrace estimator")
+        if self.estimator == "group":
+            critic = ("critic_coeff", "critic_learning_rate", "critic_warmup")
+            _check_unused(self, critic, "a critic, and so gae or vtrace")
+        else:
+            _check_unused(self, ("group_size",), "the group estimator")
+
+    @property
+    def rollouts(self) -> int:
+        """How many times each task is played."""
+        return self.group_size if self.estimator == "group" else 1
+
+    @property
+    def frames_per_batch(self) -> int:
+        """``turns_per_update``, rounded up so that every row of a batch has as many."""
+        rows = self.num_envs * self.rollouts * (1 if self.asynchronous else max(1, self.workers))
+        return -(-self.turns_per_update // rows) * rows

@@ -9,10 +9,10 @@ import typer
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
 from torchrl_actprm._progress import note
-from torchrl_actprm.cli import demo, learn, play
+from torchrl_actprm.cli import demo, learn, play, rl
 
 app = typer.Typer(
-    help="Learn the thoughts behind action-only logs.",
+    help="Learn the thoughts behind action-only logs, and go on with online RL.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -21,6 +21,7 @@ app.command()(demo.demo)
 app.command()(play.collect)
 app.command()(learn.train)
 app.command()(learn.relabel)
+app.command()(rl.rl)
 app.command("eval")(play.evaluate)
 
 

@@ -37,8 +37,8 @@ def _free_folder() -> Path:
 def demo(
     out: Annotated[Path | None, typer.Option(help="The run folder. [default: runs/demo]")] = None,
     model: Annotated[str, typer.Option(help="A hub name or a folder.")] = options.SMALL_MODEL,
-    updates: Annotated[int, typer.Option(min=1, help="Optimizer steps.")] = 48,
-    episodes: options.Episodes = 20,
+    updates: Annotated[int, typer.Option(min=1, help="Optimizer steps.")] = 40,
+    episodes: options.Episodes = 16,
     seed: options.Seed = 0,
 ) -> None:
     """Teach a small model to think and act in BabyAI, from a bot's actions alone."""
@@ -67,11 +67,8 @@ def demo(
         steps_per_update=8,
         num_envs=8,
         learning_rate=1e-3,
-        eval_every=max(1, updates * 3 // 4),
+        eval_every=updates,
         eval_steps=8,
-        env=_ENV,
-        env_episodes=min(episodes, 16),
-        env_max_turns=_MAX_TURNS,
         seed=seed,
     )
     note(f"1/4 Recording the bot's actions in {_ENV}.")

@@ -39,6 +39,8 @@ def print_summary(run: "Run") -> None:
         if name.startswith("validation/likelihood_"):
             kind = name.removeprefix("validation/likelihood_").replace("_", " ")
             print(f"Held-out action likelihood, {kind}: {curve[0][1]:.3f} -> {curve[-1][1]:.3f}")
+        elif name == "validation/success_rate":
+            print(f"Validation success: {', '.join(f'{v:.0%} at update {u}' for u, v in curve)}")
     for phase, count in record["tokens"].items():
         computed, unshared = count["computed"], count["unshared"]
         ratio = f" ({unshared / computed:.1f} times as many)" if computed else ""
@@ -57,21 +59,15 @@ def print_summary(run: "Run") -> None:
 def train(
     logs: options.Logs,
     *,
-    out: Annotated[Path, typer.Option(help="The run folder to create.")],
-    model: Annotated[
-        str | None, typer.Option(help=f"A hub name or a folder. [default: {options.SMALL_MODEL}]")
-    ] = None,
+    out: options.OutRun,
+    model: options.StartModel = None,
     from_run: options.FromRun = None,
     preset: Annotated[
         Literal["bandit", "nobandit"] | None,
         typer.Option(help="The paper's settings. Other flags go on top."),
     ] = None,
-    lora_rank: Annotated[
-        int | None, typer.Option(min=0, help="0 trains all weights. [default: 16, or the run's]")
-    ] = None,
-    tree_tokens: Annotated[
-        int, typer.Option(min=1, help="Tokens a microbatch. Lower saves memory.")
-    ] = 2048,
+    lora_rank: options.LoraRank = None,
+    tree_tokens: options.TreeTokens = 2048,
     all_episodes: _AllEpisodes = False,
     max_episodes: options.MaxEpisodes = None,
     changes: options.Given,
@@ -90,14 +86,7 @@ def train(
     from torchrl_actprm.trainers import train_actprm
 
     start = options.open_run(model, from_run)
-    inherited = 16 if start is None else start.record["model"]["lora_rank"]
-    rank = inherited if lora_rank is None else lora_rank
-    lm = options.load_model(
-        model, start, loading, seed=settings.seed, lora=rank, tree_tokens=tree_tokens
-    )
-    if lora_rank not in (None, loaded := lm.describe()["lora_rank"]):
-        raise ActPRMError(f"the model is an adapter of rank {loaded}; leave out --lora-rank")
-    note(f"Training {lm.model.name_or_path} on {lm.model.device}.")
+    lm = options.load_trainee(model, start, loading, settings.seed, lora_rank, tree_tokens)
     print_summary(train_actprm(lm, episodes, out, settings=settings, progress=True))
 
 
@@ -133,7 +122,8 @@ def relabel(
     from torchrl_actprm.trainers.parts import make_sampler, make_scorer
 
     run = trainers.Run(from_run)
-    settings = replace(run.settings(), seed=seed)
+    saved = run.settings()
+    settings = replace(saved if isinstance(saved, ActPRMSettings) else ActPRMSettings(), seed=seed)
     lm = options.load_model(None, run, loading, seed=seed)
     count = settings.num_thoughts if num_thoughts is None else num_thoughts
     labelled = trainers.relabel(

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_type_hi
 import typer
 
 from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._progress import note
 from torchrl_actprm.data import Context
 
 if TYPE_CHECKING:
@@ -30,6 +31,19 @@ MaxTurns = Annotated[int | None, typer.Option(min=1, help="End an episode after 
 Episodes = Annotated[int, typer.Option(min=1, help="How many episodes to play.")]
 NumEnvs = Annotated[int, typer.Option(min=1, help="Episodes played at once.")]
 Seed = Annotated[int, typer.Option(min=0, help="Decides everything that is random.")]
+OutRun = Annotated[Path, typer.Option(help="The run folder to create.")]
+StartModel = Annotated[
+    str | None, typer.Option(help=f"A hub name or a folder. [default: {SMALL_MODEL}]")
+]
+LoraRank = Annotated[
+    int | None, typer.Option(min=0, help="0 trains all weights. [default: 16, or the run's]")
+]
+TreeTokens = Annotated[int, typer.Option(min=1, help="Tokens a microbatch. Lower saves memory.")]
+ActionForm = Literal["commands", "tools"]
+RunActions = Annotated[
+    ActionForm | None,
+    typer.Option(help="The form that actions take. [default: the run's, or commands]"),
+]
 SplitFlag = Annotated[
     Literal["train", "validation", "test"], typer.Option(help="Whose tasks to play.")
 ]
@@ -85,6 +99,18 @@ def open_run(model: str | None, from_run: Path | None) -> "Run | None":
     return None if from_run is None else Run(from_run)
 
 
+def action_form(given: ActionForm | None, run: "Run | None") -> ActionForm:
+    if given is not None:
+        return given
+    return "tools" if run is not None and run.record["data"]["tools"] else "commands"
+
+
+def way_of_acting(run: "Run | None") -> Given:
+    """How a run's agent was trained to act, where the run says so."""
+    saved = {} if run is None else run.record["settings"]
+    return {name: saved[name] for name in ("think", "decoding") if name in saved}
+
+
 def load_model(
     model: str | None, run: "Run | None", given: Given, *, seed: int, **options: Any
 ) -> "LanguageModel":
@@ -100,3 +126,21 @@ def load_model(
     folders.hide_progress()
     torch.manual_seed(seed)
     return LanguageModel.from_pretrained(source, context=saved, **options)
+
+
+def load_trainee(
+    model: str | None,
+    run: "Run | None",
+    given: Given,
+    seed: int,
+    lora_rank: int | None,
+    tree_tokens: int,
+) -> "LanguageModel":
+    """The model to train: as the run trained it, unless a rank is given."""
+    inherited = 16 if run is None else run.record["model"]["lora_rank"]
+    rank = inherited if lora_rank is None else lora_rank
+    lm = load_model(model, run, given, seed=seed, lora=rank, tree_tokens=tree_tokens)
+    if lora_rank not in (None, loaded := lm.describe()["lora_rank"]):
+        raise ActPRMError(f"the model is an adapter of rank {loaded}; leave out --lora-rank")
+    note(f"Training {lm.model.name_or_path} on {lm.model.device}.")
+    return lm

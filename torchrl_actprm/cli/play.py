@@ -14,15 +14,15 @@ from torchrl_actprm.settings import EVAL_TEMPERATURE
 if TYPE_CHECKING:
     from torchrl_actprm.trainers import Evaluation
 
-_Actions = Literal["commands", "tools"]
-
 
 def collect(
     env: options.Env,
     *,
     out: options.OutFile,
     episodes: options.Episodes = 100,
-    actions: Annotated[_Actions, typer.Option(help="The form that actions take.")] = "commands",
+    actions: Annotated[
+        options.ActionForm, typer.Option(help="The form that actions take.")
+    ] = "commands",
     split: options.SplitFlag = "train",
     max_turns: options.MaxTurns = None,
     seed: options.Seed = 0,
@@ -69,17 +69,18 @@ def evaluate(
     episodes: options.Episodes = 100,
     max_turns: options.MaxTurns = None,
     decoding: Annotated[
-        Literal["auto", "free", "admissible"],
-        typer.Option(help="Generate actions, or choose among the env's. Auto chooses if it can."),
-    ] = "auto",
-    think: Annotated[bool, typer.Option(help="Think before each action.")] = True,
+        Literal["auto", "free", "admissible"] | None,
+        typer.Option(
+            help="Generate actions, or choose among the env's. [default: the run's, or auto]"
+        ),
+    ] = None,
+    think: Annotated[
+        bool | None, typer.Option(help="Think before each action. [default: as in the run, or yes]")
+    ] = None,
     temperature: Annotated[
         float, typer.Option(min=0, help="At 0, take the likeliest.")
     ] = EVAL_TEMPERATURE,
-    actions: Annotated[
-        _Actions | None,
-        typer.Option(help="The form that actions take. [default: the run's, or commands]"),
-    ] = None,
+    actions: options.RunActions = None,
     split: options.SplitFlag = "test",
     num_envs: options.NumEnvs = 32,
     seed: options.Seed = 0,
@@ -95,8 +96,7 @@ def evaluate(
     from torchrl_actprm.modules import Agent, ExpertPolicy, UniformPolicy
 
     run = options.open_run(model, from_run)
-    if actions is None:
-        actions = "tools" if run is not None and run.record["data"]["tools"] else "commands"
+    actions = options.action_form(actions, run)
     setup = {"actions": actions, "split": split, "max_turns": max_turns, "seed": seed}
     world = make_env(env, num_envs=min(num_envs, episodes), max_episodes=episodes, **setup)
     how: dict[str, Any]
@@ -104,6 +104,9 @@ def evaluate(
         policy = ExpertPolicy(world) if expert else UniformPolicy(seed=seed)
         how = {"decoding": "expert" if expert else "random"}
     else:
+        trained = options.way_of_acting(run)
+        think = trained.get("think", True) if think is None else think
+        decoding = trained.get("decoding", "auto") if decoding is None else decoding
         how = {"think": think, "temperature": temperature}
         lm = options.load_model(model, run, loading, seed=seed)
         policy = Agent(lm, decoding=decoding, seed=seed, **how)

@@ -1,41 +1,113 @@
-"""Construction of the stock collector."""
+"""Construction of the stock collectors."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torchrl.collectors import Collector
+from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
 
-from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._errors import ActPRMError, check_range
+from torchrl_actprm.collectors.lag import Gate, Reception
+from torchrl_actprm.collectors.weights import TrainableWeights
 from torchrl_actprm.envs.base import TextEnv
+from torchrl_actprm.modules.baselines import ExpertPolicy
+
+_UNSAFE = {
+    "set_truncated": "cuts must be marked",
+    "use_buffers": "buffers return stale observations and flags",
+    "max_frames_per_traj": "the env would not know that an episode ended; give it max_turns",
+    "split_trajs": "padding would be taken for steps",
+    "trajs_per_batch": "fragments would be taken for episodes",
+    "collector_class": "workers run the stock one",
+    "replay_buffer": "batches would go unchecked; extend the buffer with them yourself",
+}
+
+
+def _shard(env: TextEnv, index: int, count: int) -> TextEnv:
+    env.shard(index, count)
+    return env
+
+
+def _threads(workers: int, *, asynchronous: bool) -> dict[str, int]:
+    """Synchronous workers rest while the learner works, so it keeps all its threads."""
+    total = torch.get_num_threads()
+    each = max(1, total // (workers + asynchronous))
+    learner = max(1, total - workers * each) if asynchronous else total
+    return {"num_threads": learner, "num_sub_threads": each}
 
 
 def make_collector(
-    env: TextEnv, policy: TensorDictModuleBase, *, frames_per_batch: int, **options: Any
-) -> Collector:
-    """A ``Collector`` that marks its cuts as truncations, and keeps no buffers.
+    env: TextEnv,
+    policy: TensorDictModuleBase,
+    *,
+    frames_per_batch: int,
+    workers: int = 0,
+    asynchronous: bool = False,
+    max_lag: int | None = None,
+    postproc: Callable[[TensorDictBase], TensorDictBase] | None = None,
+    **options: Any,
+) -> Collector | MultiSyncCollector | MultiAsyncCollector:
+    """A stock collector that marks its cuts as truncations, keeps no buffers, and checks batches.
 
-    With buffers, a collector runs the policy once just to learn its outputs, and each batch
-    overwrites the last. Further options go to the ``Collector``.
+    Each worker gets a copy of the policy, and a copy of the env with its own share of the episodes.
+    The trainable weights are sent at every batch and by ``update_policy_weights_()``, and a worker
+    takes them up between turns. With a language model, batches gain ``policy_lag``: for how many
+    batches the learner has changed the weights since they drew that reply.
+
+    Args:
+        env: a text env.
+        policy: it is only read, and stays the learner's.
+        frames_per_batch: the frames in each batch that the collector yields.
+        workers: processes that collect. With 0 it is a ``Collector`` of ``[rows, time]`` batches,
+            and otherwise a ``MultiSyncCollector`` of ``[workers, rows, time]`` batches.
+        asynchronous: makes it a ``MultiAsyncCollector``, whose workers go on while the learner
+            works. Each batch is one worker's ``[rows, time]``. Iterate over it only once.
+        max_lag: the greatest ``policy_lag``, at least ``workers`` and by default twice that. Fast
+            workers wait rather than let a slow one pass it, so no batch is dropped.
+        postproc: applied to each batch, in this process.
+        options: go to the collector.
 
     Examples:
         >>> env = BabyAIEnv("GoToObj", num_envs=2)
         >>> next(iter(make_collector(env, UniformPolicy(), frames_per_batch=6))).shape
         torch.Size([2, 3])
     """
-    if frames_per_batch < 1 or frames_per_batch % env.batch_size.numel():
+    check_range("workers", workers, int(asynchronous))
+    if max_lag is not None and not asynchronous:
+        raise ActPRMError("max_lag needs asynchronous collection")
+    check_range("max_lag", max_lag, workers)
+    for name in _UNSAFE.keys() & options.keys():
+        raise ActPRMError(f"leave out {name}: {_UNSAFE[name]}")
+    rows = env.batch_size.numel() * (1 if asynchronous else max(1, workers))
+    if frames_per_batch < 1 or frames_per_batch % rows:
         raise ActPRMError(
-            f"frames_per_batch must be a positive multiple of the env's {env.batch_size.numel()} "
-            f"rows, not {frames_per_batch}"
+            f"frames_per_batch must be a positive multiple of the batch's {rows} rows, "
+            f"not {frames_per_batch}"
         )
-    return Collector(
-        env,
-        policy,
-        frames_per_batch=frames_per_batch,
-        set_truncated=True,
-        use_buffers=False,
-        **{"auto_register_policy_transforms": False, **options},
+    options = {"auto_register_policy_transforms": False} | options
+    options |= {"frames_per_batch": frames_per_batch, "set_truncated": True, "use_buffers": False}
+    if workers == 0:
+        return Collector(env, policy, postproc=Reception(policy, postproc), **options)
+
+    if any(isinstance(module, ExpertPolicy) for module in policy.modules()):
+        raise ActPRMError("an expert reads the env in this process; collect it without workers")
+    weights = TrainableWeights(policy)
+    gate = None
+    if asynchronous:
+        gate = Gate(workers, 2 * workers if max_lag is None else max_lag)
+        options["collector_class"] = partial(gate.collector)  # A partial takes attributes.
+    return (MultiAsyncCollector if asynchronous else MultiSyncCollector)(
+        [partial(_shard, env, index, workers) for index in range(workers)],
+        # A factory is pickled by value. A policy passed as such would share its memory with the
+        # learner's, and change in the middle of a reply.
+        policy_factory=lambda: policy,
+        weight_sync_schemes={"policy": weights},
+        update_at_each_batch=True,
+        postproc=Reception(policy, postproc, gate),
+        **_threads(workers, asynchronous=asynchronous) | options,
     )
 
 

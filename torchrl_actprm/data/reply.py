@@ -79,9 +79,14 @@ class Reply:
     temperature: float = 1.0
 
     @property
+    def log_probs(self) -> tuple[float, ...]:
+        """Of each random draw, in order: the thought's tokens, and then the action's draws."""
+        return (self.thought.log_probs if self.thought else ()) + self.action_log_probs
+
+    @property
     def log_prob(self) -> float:
         """The log-probability of everything that was sampled."""
-        return sum(self.action_log_probs) + (sum(self.thought.log_probs) if self.thought else 0.0)
+        return sum(self.log_probs, 0.0)
 
 
 NO_ACTION = Message("assistant", "")

@@ -153,6 +153,7 @@ class BabyAIEnv(WorldEnv):
     Args:
         level: minigrid's name for it, without ``BabyAI-`` and the version.
         num_envs: how many episodes are played at once.
+        rollouts: how many times each task is played, for a group baseline. It multiplies the rows.
         actions: whether the six actions are short plain commands or tools.
         split: which of three disjoint sets of seeds the tasks come from.
         max_turns: truncate an episode after this many actions, or at the level's own limit.
@@ -171,6 +172,7 @@ class BabyAIEnv(WorldEnv):
         level: str = "GoToObj",
         *,
         num_envs: int = 1,
+        rollouts: int = 1,
         actions: ActionForm = "commands",
         split: Split = "train",
         max_turns: int | None = None,
@@ -179,7 +181,9 @@ class BabyAIEnv(WorldEnv):
     ) -> None:
         super().__init__(
             partial(BabyAIWorld, level, actions),
+            name=f"babyai:{level}",
             num_envs=num_envs,
+            rollouts=rollouts,
             split=split,
             max_turns=max_turns,
             max_episodes=max_episodes,

@@ -1,7 +1,7 @@
 """The batched text env.
 
 Episodes are dealt in one order that depends on the seed alone, and none is skipped: a row that is
-reset before its first step keeps its episode.
+reset before its first step keeps its episode. Each rollout of an episode goes to the next free row.
 """
 
 from abc import abstractmethod
@@ -21,6 +21,7 @@ from torchrl_actprm.data.conversation import Conversation
 from torchrl_actprm.data.reply import NO_REPLY, Reply
 
 IDLE = -1
+_COUNTERS = ("episode", "episode_id", "rollout", "rollouts", "row_id", "turn")
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,9 @@ class Row:
 
     observation: Conversation = field(default_factory=Conversation)
     episode: int = IDLE
+    rollout: int = 0
     turn: int = 0
+    episode_return: float = 0.0
     reward: float = 0.0
     terminated: bool = False
     truncated: bool = False
@@ -40,6 +43,9 @@ class Row:
     def ended(self) -> bool:
         return self.terminated or self.truncated
 
+    def without_outcome(self) -> "Row":
+        return Row(self.observation, self.episode, self.rollout, self.turn, self.episode_return)
+
 
 class TextEnv(EnvBase):
     """An env whose ``observation`` is a ``Conversation`` and whose ``action`` is a ``Reply``.
@@ -48,13 +54,15 @@ class TextEnv(EnvBase):
 
     - ``episode``: the episode's number in the order dealt, or -1 in a row that idles.
     - ``episode_id``: tells episodes apart across envs with different seeds, and seeds sampling.
-    - ``rollout``: which of the rows that play this episode this one is.
+    - ``rollout``: which of the episode's ``rollouts`` this one is.
+    - ``row_id``: tells rows apart, across workers too.
     - ``turn``: the actions taken so far.
+    - ``episode_return``: the sum of the rewards so far.
     - ``episode_end``: the episode really ended. Unlike ``done``, no collector sets it.
 
     Args:
         num_envs: how many episodes are played at once.
-        rollouts: how many rows play each of them.
+        rollouts: how many times each is played. There are ``num_envs * rollouts`` rows.
         max_turns: truncate an episode after this many actions.
         max_episodes: deal this many episodes, after which rows idle. By default, never stop.
         seed: decides the episodes and their order.
@@ -80,11 +88,13 @@ class TextEnv(EnvBase):
         super().__init__(batch_size=(size,))
         self.rollouts, self.max_turns, self.max_episodes = rollouts, max_turns, max_episodes
         self._rows = [Row()] * size
+        self._shard = (0, 1)
         self._set_seed(seed)
         counter = Unbounded((size, 1), dtype=torch.int64)
         flag = Categorical(2, (size, 1), dtype=torch.bool)
         self.observation_spec = Composite(
-            {key: counter.clone() for key in ("episode", "episode_id", "rollout", "turn")}
+            {key: counter.clone() for key in _COUNTERS}
+            | {"episode_return": Unbounded((size, 1))}
             | {key: flag.clone() for key in ("episode_end", *self._flags)}
             | {"observation": NonTensor((size,), example_data=Conversation())},
             shape=(size,),
@@ -107,7 +117,13 @@ class TextEnv(EnvBase):
     def exhausted(self) -> bool:
         """Whether ``max_episodes`` have been played to their end."""
         finished = all(row.episode == IDLE or row.ended for row in self._rows)
-        return finished and self._dealt == self.max_episodes
+        return finished and self._upcoming() is None
+
+    def shard(self, index: int, count: int) -> None:
+        """Start again, and deal only every ``count``-th episode, from number ``index`` on."""
+        check_range("index", index, 0, count - 1)
+        self._shard = (index, count)
+        self._set_seed(self._seed)
 
     def _set_seed(self, seed: int | None) -> None:
         self._seed, self._dealt, self._reseeded = 0 if seed is None else seed, 0, True
@@ -115,26 +131,28 @@ class TextEnv(EnvBase):
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         mask = None if tensordict is None else tensordict.get("_reset", None)
         wanted = [True] * len(self._rows) if mask is None else mask.reshape(-1).tolist()
-        for first in range(0, len(self._rows), self.rollouts):
-            group = range(first, first + self.rollouts)
-            if len({wanted[index] for index in group}) > 1:
-                raise ActPRMError("the rollouts of one episode must be reset together")
-            row = self._rows[first]
-            if wanted[first] and (self._reseeded or row.episode == IDLE or row.turn > 0):
-                self._deal(group)
+        self._check_reset(wanted)
+        for index, row in enumerate(self._rows):
+            if wanted[index] and (self._reseeded or row.episode == IDLE or row.turn > 0):
+                self._rows[index] = self._deal(index)
         self._reseeded = False
-        return self._observe(
-            [
-                Row(row.observation, row.episode, row.turn) if reset else row
-                for row, reset in zip(self._rows, wanted, strict=True)
-            ]
-        )
+        return self._observe(self._rows)
 
-    def _deal(self, group: range) -> None:
-        more = self._dealt != self.max_episodes
-        for index in group:
-            self._rows[index] = Row(self._begin(index, self._dealt), self._dealt) if more else Row()
-        self._dealt += more
+    def _check_reset(self, wanted: Sequence[bool]) -> None:
+        """Refuse rows that cannot be reset without others."""
+
+    def _upcoming(self) -> tuple[int, int] | None:
+        """The episode and the rollout to deal next, if any is left."""
+        (number, rollout), (first, stride) = divmod(self._dealt, self.rollouts), self._shard
+        episode = first + number * stride
+        over = self.max_episodes is not None and episode >= self.max_episodes
+        return None if over else (episode, rollout)
+
+    def _deal(self, index: int) -> Row:
+        if (upcoming := self._upcoming()) is None:
+            return Row()
+        self._dealt += 1
+        return Row(self._begin(index, upcoming[0]), *upcoming)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         rows = list(self._rows)
@@ -146,11 +164,14 @@ class TextEnv(EnvBase):
                 raise ActPRMError(f"an action must be a Reply, not {type(reply).__name__}")
             if row.ended:
                 raise ActPRMError(f"the episode in row {index} has ended; reset it first")
-            row = self._advance(
-                index, Row(row.observation, row.episode, row.turn + 1), reply, tensordict
-            )
+            row = replace(row.without_outcome(), turn=row.turn + 1)
+            row = self._advance(index, row, reply, tensordict)
             out_of_turns = row.truncated or row.turn == self.max_turns
-            rows[index] = replace(row, truncated=out_of_turns and not row.terminated)
+            rows[index] = replace(
+                row,
+                episode_return=row.episode_return + row.reward,
+                truncated=out_of_turns and not row.terminated,
+            )
         self._rows = rows
         return self._observe(rows).set(
             "reward", _column([row.reward for row in rows], torch.float32)
@@ -160,7 +181,9 @@ class TextEnv(EnvBase):
         counters = {
             "episode": [row.episode for row in rows],
             "episode_id": [derive_seed(self._seed, row.episode) for row in rows],
-            "rollout": [index % self.rollouts for index in range(len(rows))],
+            "rollout": [row.rollout for row in rows],
+            "rollouts": [self.rollouts] * len(rows),
+            "row_id": [derive_seed(self._seed, *self._shard, index) for index in range(len(rows))],
             "turn": [row.turn for row in rows],
         }
         fields = {"episode_end": "ended", "done": "ended"}
@@ -168,6 +191,7 @@ class TextEnv(EnvBase):
         return TensorDict(
             {key: _column(values, torch.int64) for key, values in counters.items()}
             | {k: _column([getattr(r, f) for r in rows], torch.bool) for k, f in fields.items()}
+            | {"episode_return": _column([row.episode_return for row in rows], torch.float32)}
             | {"observation": stack_objects([row.observation for row in rows], self.batch_size)},
             batch_size=self.batch_size,
         )

@@ -98,6 +98,11 @@ class LogReplayEnv(TextEnv):
         spec["candidates"] = NonTensor(self.batch_size, example_data=Candidates())
         self.observation_spec = spec
 
+    def _check_reset(self, wanted: Sequence[bool]) -> None:
+        for first in range(0, len(wanted), self.rollouts):
+            if len(set(wanted[first : first + self.rollouts])) > 1:
+                raise ActPRMError("the rollouts of one episode must be reset together")
+
     def _begin(self, index: int, episode: int) -> Conversation:
         epoch, position = divmod(episode, len(self._logs))
         if self._shuffle:

@@ -39,7 +39,11 @@ class World(Protocol):
 
 
 class WorldEnv(TextEnv):
-    """One world a row. It adds the flags ``success`` and ``invalid`` to a text env's entries."""
+    """One world a row. It adds the flags ``success`` and ``invalid`` to a text env's entries.
+
+    Attributes:
+        name: what the command line calls it.
+    """
 
     _flags = ("success", "invalid")
 
@@ -47,7 +51,9 @@ class WorldEnv(TextEnv):
         self,
         make_world: Callable[[], World],
         *,
+        name: str,
         num_envs: int,
+        rollouts: int = 1,
         split: Split,
         max_turns: int | None,
         max_episodes: int | None,
@@ -56,10 +62,14 @@ class WorldEnv(TextEnv):
         check_choice("split", split, Split)
         check_range("seed", seed, 0)
         super().__init__(
-            num_envs=num_envs, max_turns=max_turns, max_episodes=max_episodes, seed=seed
+            num_envs=num_envs,
+            rollouts=rollouts,
+            max_turns=max_turns,
+            max_episodes=max_episodes,
+            seed=seed,
         )
-        self._split = split
-        self._worlds = [make_world() for _ in range(num_envs)]
+        self.name, self._split = name, split
+        self._worlds = [make_world() for _ in range(num_envs * rollouts)]
 
     def task_seed(self, episode: int) -> int:
         """The seed of an episode's task. Each split has its own remainder, so none is shared."""

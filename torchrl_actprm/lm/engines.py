@@ -4,7 +4,7 @@ Both turn spans into *features*, one row a predicted token, and features into lo
 """
 
 from collections.abc import Generator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -18,9 +18,16 @@ from torchrl_actprm.lm.recompute import recomputing
 from torchrl_actprm.lm.spans import Span, TokenCount
 from torchrl_actprm.lm.tree import PackedTree
 
-Features = tuple[Tensor, Sequence[Sequence[int]]]
 # Yields the live sequences' next logits, and is sent the next token of each that goes on.
 Decoding = Generator[Tensor, dict[int, int], None]
+
+
+class Features(NamedTuple):
+    """``rows`` has, for each span, the row of both tensors that predicts each of its targets."""
+
+    features: Tensor
+    hidden: Tensor
+    rows: Sequence[Sequence[int]]
 
 
 class Engine(Protocol):
@@ -75,7 +82,7 @@ class TreeEngine:
         with recomputing(self._model, torch.is_grad_enabled() and len(tree.tokens) > budget):
             hidden = run_planned(self._model, tree, tree.tokens, tree.positions)
         paths = zip(tree.paths, spans, strict=True)
-        return hidden, [path[-len(span.targets) :].tolist() for path, span in paths]
+        return Features(hidden, hidden, [path[-len(s.targets) :].tolist() for path, s in paths])
 
     def cached(self, spans: Sequence[Span], tokens: TokenCount, cache: str) -> Features:
         store = self._cache(cache, tokens)
@@ -88,7 +95,8 @@ class TreeEngine:
             ]
             for branch, span in zip(branches, spans, strict=True)
         ]
-        return store.hidden(list(row_of)), rows
+        hidden = store.hidden(list(row_of))
+        return Features(hidden, hidden, rows)
 
     def decode(self, prompts: Sequence[Tokens], tokens: TokenCount, cache: str) -> Decoding:
         store = self._cache(cache, tokens)
@@ -121,14 +129,18 @@ class PlainEngine:
     def packed(self, spans: Sequence[Span], tokens: TokenCount, budget: int) -> Features:
         logits, rows, start = [], [], 0
         size = sum(len(span.inputs) for span in spans)
-        with recomputing(self._model, torch.is_grad_enabled() and size > budget):
+        hidden: list[Tensor] = []
+        watching = self._model.get_output_embeddings().register_forward_pre_hook(
+            lambda _, inputs: hidden.append(inputs[0][0, -keep:])
+        )
+        with watching, recomputing(self._model, torch.is_grad_enabled() and size > budget):
             for span in spans:
                 keep = len(span.targets)
                 logits.append(
                     self._run(span.inputs, keep, tokens, use_cache=False).logits[0, -keep:]
                 )
                 rows.append(range(start, start := start + keep))
-        return torch.cat(logits), rows
+        return Features(torch.cat(logits), torch.cat(hidden), rows)
 
     def cached(self, spans: Sequence[Span], tokens: TokenCount, cache: str) -> Features:
         return self.packed(spans, tokens, budget=0)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
+from torchrl_actprm.lm.engines import Features
 from torchrl_actprm.lm.spans import Sampling, Scores, Span
 
 Head = Callable[[Tensor], Tensor]
@@ -45,62 +46,79 @@ def draw(log_probs: Tensor, generators: Sequence[np.random.Generator]) -> Tensor
     return bucket * side + (entries + inner).argmax(-1)
 
 
+def entropy_of(log_probs: Tensor) -> Tensor:
+    """Over the last dimension. An impossible outcome adds nothing, to the gradient either."""
+    return -(log_probs.exp() * log_probs.nan_to_num(neginf=0.0)).sum(-1)
+
+
 def _chunk_scores(
     features: Tensor,
-    base_features: Tensor | None,
+    reference_features: Tensor | None,
     rows: Tensor,
     targets: Tensor,
     *,
     heads: Sequence[Head],
     sampling: Sampling,
+    entropy: bool,
 ) -> Tensor:
-    """``[targets, 2]``: each one's log-prob, and the KL at its row."""
+    """A row a target: its log-prob, then any entropy, then any KL and reference log-prob."""
     logits = heads[0](features)
     log_probs = log_distribution(logits, sampling)
-    picked = log_probs[rows, targets]
-    if base_features is None:
-        return torch.stack([picked, torch.zeros_like(picked)], -1)
-    own = log_probs if sampling == Sampling() else log_distribution(logits, Sampling())
-    base = log_distribution(heads[1](base_features), Sampling())
-    return torch.stack([picked, (own.exp() * (own - base)).sum(-1)[rows]], -1)
+    columns = [log_probs[rows, targets]]
+    if entropy:
+        columns.append(entropy_of(log_probs)[rows])
+    if reference_features is not None:
+        other_logits = heads[1](reference_features)
+        own, other = log_probs, (other_log_probs := log_distribution(other_logits, sampling))
+        if sampling != Sampling():
+            own, other = (log_distribution(x, Sampling()) for x in (logits, other_logits))
+        columns += [(own.exp() * (own - other)).sum(-1)[rows], other_log_probs[rows, targets]]
+    return torch.stack(columns, -1)
 
 
 def score_spans(
     spans: Sequence[Span],
-    rows: Sequence[Sequence[int]],
-    features: Sequence[Tensor],
+    passes: Sequence[Features],
     heads: Sequence[Head],
     vocab_size: int,
+    *,
+    entropy: bool = False,
 ) -> list[Scores]:
     """Score the spans' targets, with logits only for the rows that predict one, once a row.
 
     Args:
         spans: what to score.
-        rows: for each span, the row of ``features`` that predicts each of its targets.
-        features: of the policy and then, for a KL, of the base model.
-        heads: what turns each of those into logits.
+        passes: of the policy and then, for a KL, of the reference.
+        heads: what turns the features of each into logits.
         vocab_size: sizes the chunks.
+        entropy: whether to compute it.
     """
+    features, hidden, rows = passes[0]
     lengths = [len(span.targets) for span in spans]
     all_rows = np.concatenate(rows)
     targets = np.concatenate([span.targets for span in spans])
     kinds = list(dict.fromkeys(span.sampling for span in spans))
     kind_of = np.repeat([kinds.index(span.sampling) for span in spans], lengths)
     size = max(1, _LOGITS_A_CHUNK // vocab_size)
-    to_device = partial(torch.as_tensor, device=features[0].device)
+    to_device = partial(torch.as_tensor, device=features.device)
     parts, order = [], []
     for kind, sampling in enumerate(kinds):
         members = np.flatnonzero(kind_of == kind)
         distinct, row_of = np.unique(all_rows[members], return_inverse=True)
-        score = partial(_chunk_scores, heads=heads, sampling=sampling)
-        if features[0].requires_grad and len(distinct) > _CHUNKS_KEPT * size:
+        score = partial(_chunk_scores, heads=heads, sampling=sampling, entropy=entropy)
+        if features.requires_grad and len(distinct) > _CHUNKS_KEPT * size:
             score = partial(checkpoint, score, use_reentrant=False)
         for start in range(0, len(distinct), size):
             inside = (start <= row_of) & (row_of < start + size)
             chunk = to_device(distinct[start : start + size])
-            base = features[1][chunk] if len(features) > 1 else None
+            reference = passes[1].features[chunk] if len(passes) > 1 else None
             wanted = to_device(row_of[inside] - start), to_device(targets[members[inside]])
-            parts.append(score(features[0][chunk], base, *wanted))
+            parts.append(score(features[chunk], reference, *wanted))
             order.append(members[inside])
     scores = torch.cat(parts)[to_device(np.argsort(np.concatenate(order)))]
-    return [Scores(s[:, 0], s[:, 1] if len(features) > 1 else None) for s in scores.split(lengths)]
+    names = ["log_probs"] + ["entropy"] * entropy + ["kl", "reference_log_probs"] * len(passes[1:])
+    firsts = hidden[to_device([span_rows[0] for span_rows in rows])]
+    return [
+        Scores(hidden=first, **dict(zip(names, table.unbind(-1), strict=True)))
+        for first, table in zip(firsts, scores.split(lengths), strict=True)
+    ]

@@ -47,6 +47,7 @@ class LanguageModel(nn.Module):
         chat: renders conversations as token ids.
         tokens: the ``computed`` and ``unshared`` tokens so far, for ``"inference"`` and
             ``"training"``.
+        hidden_size: the width of the last hidden state.
 
     Examples:
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -78,6 +79,7 @@ class LanguageModel(nn.Module):
         limit = getattr(config, "max_position_embeddings", None) or _UNLIMITED
         check_range("max_tokens for this model", context.max_tokens, 1, limit)
         self._vocab_size = config.vocab_size
+        self.hidden_size: int = model.get_output_embeddings().weight.shape[1]
         max_tokens = limit if context.max_tokens is None else context.max_tokens
         ends = model.generation_config.eos_token_id
         self.chat = Chat(
@@ -102,7 +104,7 @@ class LanguageModel(nn.Module):
         if lora == 0:
             self.model = model.requires_grad_(True)
         else:
-            self._set_base(weights.twin(model, share=True))
+            self._set_base(weights.twin(model.requires_grad_(False)))
             if isinstance(lora, int | LoraConfig):
                 self.model = weights.add_lora(model, lora)
             else:
@@ -198,6 +200,12 @@ class LanguageModel(nn.Module):
             self._engine.forget()
         return self._version
 
+    @version.setter
+    def version(self, version: int) -> None:
+        """A worker that has copied the learner's weights takes over their number."""
+        self._version, self._fingerprint = version, weights.fingerprint(self._trainable)
+        self._engine.forget()
+
     def _new_engine(self, model: PreTrainedModel) -> Engine:
         return TreeEngine(model) if self.shares_prefixes else PlainEngine(model)
 
@@ -208,6 +216,11 @@ class LanguageModel(nn.Module):
     def keep_base(self) -> None:
         """Keep the base model for ``frozen`` calls and the KL. Free under LoRA, else a copy."""
         self._pick(frozen=True)
+
+    def snapshot(self) -> Engine:
+        """Today's policy, frozen, as a reference for ``kl``. It copies only what is trained."""
+        inner = self.model.get_base_model() if self.has_adapter else self.model
+        return self._new_engine(weights.twin(inner))
 
     def _pick(self, *, frozen: bool) -> Engine:
         if frozen and self._base_engine is not None:
@@ -222,7 +235,7 @@ class LanguageModel(nn.Module):
             return self._set_base(base.eval().requires_grad_(False))
         if version > 0:
             raise ActPRMError("training has overwritten the base model; call keep_base() before it")
-        return self._set_base(weights.twin(self.model, share=False))
+        return self._set_base(weights.twin(self.model))
 
     def _precision(self) -> AbstractContextManager[object]:
         return torch.autocast(self.model.device.type, torch.bfloat16, enabled=self._autocast)
@@ -299,8 +312,8 @@ class LanguageModel(nn.Module):
             return []
         engine = self._pick(frozen=frozen)
         with self._precision():
-            features, rows = engine.cached(spans, self._count(spans, "inference"), cache)
-            scores = score_spans(spans, rows, [features], [engine.head], self._vocab_size)
+            features = engine.cached(spans, self._count(spans, "inference"), cache)
+            scores = score_spans(spans, [features], [engine.head], self._vocab_size)
         return [score.log_probs for score in scores]
 
     def split(self, spans: Sequence[Span]) -> list[list[int]]:
@@ -309,20 +322,27 @@ class LanguageModel(nn.Module):
             return tree.split([span.inputs for span in spans], self.tree_tokens)
         return [[index] for index in range(len(spans))]
 
-    def forward(self, spans: Sequence[Span], *, kl: bool = False) -> list[Scores]:
+    def forward(
+        self, spans: Sequence[Span], *, kl: bool | Engine = False, entropy: bool = False
+    ) -> list[Scores]:
         """Each span's token ``log_probs`` with gradients, from one pass over their prefix tree.
 
-        With ``kl``, each also has the exact KL from the policy to the base model at every token.
+        Args:
+            spans: what to score.
+            kl: also gives the exact KL at every token: to the base model, or to a :meth:`snapshot`.
+            entropy: also gives the entropy at every token.
         """
         if not spans:
             return []
         if torch.is_grad_enabled():
             self._engine.forget()  # The coming update will void it, and the graph needs the room.
-        engines = [self._engine, self._pick(frozen=True)] if kl else [self._engine]
+        engines = [self._engine]
+        if kl is not False:
+            engines.append(self._pick(frozen=True) if kl is True else kl)
         with self._precision():
             passes = [
                 engine.packed(spans, self._count(spans, "training"), self.tree_tokens)
                 for engine in engines
             ]
-            features, heads = [features for features, _ in passes], [e.head for e in engines]
-            return score_spans(spans, passes[0][1], features, heads, self._vocab_size)
+            heads = [engine.head for engine in engines]
+            return score_spans(spans, passes, heads, self._vocab_size, entropy=entropy)

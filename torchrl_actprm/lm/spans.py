@@ -67,10 +67,21 @@ class Sample:
 
 @dataclass(frozen=True)
 class Scores:
-    """One value a scored token: its log-prob and, if asked for, the KL to the base model there."""
+    """What a pass found for one span. All but ``hidden`` have one value a scored token.
+
+    Args:
+        log_probs: under the span's sampling.
+        hidden: the model's last hidden state just before the first scored token.
+        entropy: of the distribution that the token is drawn from, if asked for.
+        kl: from the policy's own distribution to the reference's, if there is a reference.
+        reference_log_probs: the reference's ``log_probs``.
+    """
 
     log_probs: Tensor
+    hidden: Tensor
+    entropy: Tensor | None = None
     kl: Tensor | None = None
+    reference_log_probs: Tensor | None = None
 
 
 @dataclass

@@ -33,7 +33,7 @@ def _trial_obstacle(model: PreTrainedModel) -> str | None:
     spans = [Span((1, 2, 3), (4, 5, 6)), Span((1, 2, 3), (6, 4, 5)), Span((3, 1), (2, 2))]
 
     def logits(engine: Engine) -> torch.Tensor:
-        features, rows = engine.packed(spans, TokenCount(), budget=0)
+        features, _, rows = engine.packed(spans, TokenCount(), budget=0)
         return engine.head(features[[row for span in rows for row in span]]).float()
 
     expected = logits(PlainEngine(model))

@@ -28,10 +28,11 @@ def add_lora(model: PreTrainedModel, lora: int | LoraConfig) -> PeftModel:
         raise ActPRMError(f"cannot add LoRA ({error}); give a LoraConfig, or rank 0") from error
 
 
-def twin(model: PreTrainedModel, *, share: bool) -> PreTrainedModel:
-    """A frozen copy. One that shares its tensors is free, and no later adapter shows in it."""
-    tensors = [*model.parameters(), *model.buffers()] if share else []
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors}).requires_grad_(False)
+def twin(model: PreTrainedModel) -> PreTrainedModel:
+    """A frozen copy that shares what isn't trained. No later update or adapter shows in it."""
+    shared = {id(p): p for p in model.parameters() if not p.requires_grad}
+    shared |= {id(buffer): buffer for buffer in model.buffers()} if shared else {}
+    return copy.deepcopy(model, shared).requires_grad_(False)
 
 
 def fingerprint(parameters: Sequence[Tensor]) -> list[int]:

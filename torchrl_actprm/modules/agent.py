@@ -1,7 +1,6 @@
 """The deployed policy: it sees the state alone, thinks, and acts."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -11,36 +10,16 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.envs import ExplorationType, exploration_type
 
-from torchrl_actprm._errors import ActPRMError, check_choice, check_range
+from torchrl_actprm._errors import check_choice, check_range
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm._tensordicts import get_objects
-from torchrl_actprm.data.conversation import Conversation
-from torchrl_actprm.data.reply import Reply, Thought, Tokens
-from torchrl_actprm.lm.logits import draw, log_distribution
+from torchrl_actprm.data.reply import Reply
+from torchrl_actprm.lm.logits import draw
 from torchrl_actprm.lm.model import LanguageModel
-from torchrl_actprm.lm.spans import Sampling, Span
 from torchrl_actprm.modules import common
+from torchrl_actprm.modules.draws import Turn, choice_distribution, plan_draws, read_draws
 
 Decoding = Literal["auto", "free", "admissible"]
-
-
-@dataclass(frozen=True)
-class _Turn:
-    """A reply up to its action. ``options`` are the admissible actions, if it is to choose."""
-
-    state: Conversation
-    prompt: Tokens
-    options: Sequence[Tokens]
-    thought: Thought | None = None
-    lead: Tokens = ()
-
-    def option_spans(self) -> list[Span]:
-        return [Span(self.prompt, self.lead + o, start=len(self.lead)) for o in self.options]
-
-
-def _choice_distribution(log_probs: Sequence[Tensor], temperature: float) -> Tensor:
-    likelihoods = torch.stack([option.sum() for option in log_probs])
-    return log_distribution(likelihoods, Sampling(temperature=temperature))
 
 
 class Agent(TensorDictModuleBase):
@@ -82,19 +61,11 @@ class Agent(TensorDictModuleBase):
         self.lm, self.think, self.decoding = lm, think, decoding
         self.temperature, self.seed = temperature, seed
 
-    def _open(self, state: Conversation, *, choose: bool) -> _Turn:
-        if choose and not state.admissible:
-            raise ActPRMError("the env lists no admissible actions; use free decoding")
-        chat = self.lm.chat
-        options = [chat.action_tokens(action) for action in state.admissible] if choose else []
-        prompt = chat.prompt(state, action_length=max(map(len, options), default=0))
-        return _Turn(state, prompt, options, lead=chat.no_thought)
-
-    def _choose(self, turns: dict[int, _Turn], seeds: list[int], heat: float) -> dict[int, Reply]:
+    def _choose(self, turns: dict[int, Turn], seeds: list[int], heat: float) -> dict[int, Reply]:
         scores = iter(self.lm.score([s for turn in turns.values() for s in turn.option_spans()]))
         replies = {}
         for row, turn in turns.items():
-            log_probs = _choice_distribution([next(scores) for _ in turn.options], heat)
+            log_probs = choice_distribution([next(scores) for _ in turn.options], heat)
             index = int(draw(log_probs[None], [np.random.default_rng(seeds[row])]))
             replies[row] = Reply(
                 turn.state.admissible[index],
@@ -104,7 +75,7 @@ class Agent(TensorDictModuleBase):
             )
         return replies
 
-    def _write(self, turns: dict[int, _Turn], seeds: list[int], heat: float) -> dict[int, Reply]:
+    def _write(self, turns: dict[int, Turn], seeds: list[int], heat: float) -> dict[int, Reply]:
         chat = self.lm.chat
         samples = self.lm.generate(
             [turn.prompt + turn.lead for turn in turns.values()],
@@ -125,7 +96,9 @@ class Agent(TensorDictModuleBase):
         turns = {}
         for row, state in common.states_in_play(tensordict).items():
             auto = self.decoding == "auto" and bool(state.admissible)
-            turns[row] = self._open(state, choose=auto or self.decoding == "admissible")
+            turns[row] = Turn.open(
+                self.lm.chat, state, choose=auto or self.decoding == "admissible"
+            )
         seeds = common.step_seeds(tensordict, self.seed)
         if self.think:
             prompts = [turn.prompt for turn in turns.values()]
@@ -145,31 +118,10 @@ class Agent(TensorDictModuleBase):
 
     def log_prob(self, tensordict: TensorDictBase) -> Tensor:
         """The ``action_log_prob`` of these replies under today's weights, with gradients."""
-        chat, replies = self.lm.chat, get_objects(tensordict, "action")
-        thinking, acting = {}, {}
-        for row, state in common.states_in_play(tensordict).items():
-            reply = replies[row]
-            turn = self._open(state, choose=reply.chosen)
-            if (thought := reply.thought) is not None:
-                turn = replace(turn, lead=thought.tokens)
-                thinking[row] = Span(
-                    turn.prompt + thought.opening,
-                    thought.sampled,
-                    sampling=chat.thought_sampling(thought.temperature),
-                )
-            sampling = chat.action_sampling(reply.temperature)
-            written = Span(turn.prompt + turn.lead, reply.action_tokens, sampling=sampling)
-            acting[row] = turn.option_spans() or [written]
-        spans = [*thinking.values(), *(span for group in acting.values() for span in group)]
-        scores = (score.log_probs for score in self.lm(spans))
+        replies = get_objects(tensordict, "action")
+        states = common.states_in_play(tensordict)
+        plans = [plan_draws(self.lm.chat, state, replies[row]) for row, state in states.items()]
         totals = torch.zeros(len(replies), device=self.lm.model.device)
-        for row in thinking:
-            totals[row] += next(scores).sum()
-        for row, group in acting.items():
-            reply, parts = replies[row], [next(scores) for _ in group]
-            if reply.chosen:
-                index = [span.targets for span in group].index(reply.action_tokens)
-                totals[row] += _choice_distribution(parts, reply.temperature)[index]
-            else:
-                totals[row] += parts[0].sum()
+        for row, draws in zip(states, read_draws(self.lm, plans), strict=True):
+            totals[row] = draws.log_probs.sum()
         return totals.reshape(*tensordict.batch_size, 1)

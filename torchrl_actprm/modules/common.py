@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm._tensordicts import get_objects, stack_objects
@@ -34,7 +34,7 @@ def set_objects(tensordict: TensorDictBase, key: str, values: Mapping[int, Any],
 
 def set_numbers(
     tensordict: TensorDictBase,
-    key: str,
+    key: NestedKey,
     values: Mapping[int, Sequence[float]],
     *,
     width: int = 1,

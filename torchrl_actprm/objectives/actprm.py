@@ -1,7 +1,7 @@
 """The Act-PRM loss: weighted likelihood of thoughts and logged actions, on a packed tree."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -16,6 +16,7 @@ from torchrl_actprm.data.reply import Thought, Tokens, View
 from torchrl_actprm.data.worked_examples import WorkedExample, read_examples
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.lm.spans import Span
+from torchrl_actprm.modules.critic import Critic
 
 Views = Literal["state", "hindsight", "both"]
 
@@ -30,14 +31,24 @@ class _Term:
     thought_weight: float
     action_weight: float
     share: float
+    value: "_Value | None" = None
+
+
+@dataclass(frozen=True)
+class _Value:
+    """A step's state, and what the critic should say of it."""
+
+    span: Span
+    target: float
+    share: float
 
 
 class ActPRMLoss(LossModule):
     """``-sum(weight * log p) / logged steps``, over the tokens of every candidate.
 
     Sampled tokens take the ``thought_weight``. The delimiters and the logged action take the
-    ``action_weight``. Calling the module returns ``loss_actprm`` and ``loss_kl`` with one graph for
-    the whole batch. :meth:`backward` gives the same gradient in bounded memory.
+    ``action_weight``. Calling the module returns ``loss_actprm``, ``loss_kl`` and ``loss_critic``,
+    with one graph for the whole batch. :meth:`backward` gives the same gradient in bounded memory.
 
     Args:
         lm: the model.
@@ -49,6 +60,8 @@ class ActPRMLoss(LossModule):
         max_ratio: if given, each sampled token is also weighed by its importance ratio, capped
             here. That applies only to thoughts that the policy drew, at temperature 1, in the view
             being trained.
+        critic: if given, it is trained on ``value_target``, in the same pass.
+        critic_coeff: weighs its squared error.
 
     Examples:
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -68,9 +81,10 @@ class ActPRMLoss(LossModule):
         thought_weight: NestedKey = "thought_weight"
         action_weight: NestedKey = "action_weight"
         share: NestedKey = "share"
+        value_target: NestedKey = "value_target"
 
     default_keys = _AcceptedKeys
-    out_keys = ["loss_actprm", "loss_kl"]  # noqa: RUF012
+    out_keys = ["loss_actprm", "loss_kl", "loss_critic"]  # noqa: RUF012
 
     def __init__(
         self,
@@ -80,11 +94,17 @@ class ActPRMLoss(LossModule):
         examples: Sequence[WorkedExample] | None = None,
         kl_coeff: float = 0.0,
         max_ratio: float | None = None,
+        critic: Critic | None = None,
+        critic_coeff: float = 0.5,
     ) -> None:
         super().__init__()
         check_choice("view", view, Views)
         check_range("kl_coeff", kl_coeff, 0)
         check_range("max_ratio", max_ratio, 1)
+        check_range("critic_coeff", critic_coeff, 0)
+        if critic is not None and critic.lm is not lm:
+            raise ActPRMError("the critic must sit on the policy's own model")
+        self.critic, self.critic_coeff = critic, critic_coeff
         self.lm, self.view, self.kl_coeff, self.max_ratio = lm, view, kl_coeff, max_ratio
         self.examples = read_examples() if examples is None else tuple(examples)
         if kl_coeff > 0:
@@ -96,7 +116,8 @@ class ActPRMLoss(LossModule):
 
     @property
     def in_keys(self) -> list[NestedKey]:
-        return list(vars(self.tensor_keys).values())
+        keys = vars(self.tensor_keys).items()
+        return [key for name, key in keys if name != "value_target" or self.critic is not None]
 
     def _forward_value_estimator_keys(self, **kwargs: Any) -> None:
         """There is no value estimator to tell."""
@@ -118,23 +139,32 @@ class ActPRMLoss(LossModule):
         rows = [row for row, state in enumerate(states) if state.messages]
         if not rows:
             raise ActPRMError("the batch has no logged step to train on")
+        if batch.get("rho", None) is not None and (self.view != "state" or self.max_ratio):
+            raise ActPRMError("V-trace's weights hold a ratio already, and fit the state view only")
         names = (keys.thought_weight, keys.action_weight, keys.share)
         weights = torch.stack([batch[name] for name in names], -1).reshape(len(states), -1, 3)[rows]
         if not weights.isfinite().all() or (weights[..., 1:] < 0).any():
             raise ActPRMError("weights must be finite, and only a thought's may be negative")
         weights = weights.double() / weights[..., 2].double().sum()
-        return [
-            _Term(
-                Span(prompt, thought.tokens + after),
-                thought,
-                self._rescoring(states[row], view, prompt, thought),
-                *weight,
-            )
-            for row, group_weights in zip(rows, weights.tolist(), strict=True)
-            for view, prompt, after in self._views(states[row], actions[row])
-            for thought, weight in zip(groups[row].thoughts, group_weights, strict=True)
-            if weight[0] or weight[1] or self.kl_coeff
-        ]
+        terms = []
+        for row, group_weights in zip(rows, weights.tolist(), strict=True):
+            own = [
+                _Term(
+                    Span(prompt, thought.tokens + after),
+                    thought,
+                    self._rescoring(states[row], view, prompt, thought),
+                    *weight,
+                )
+                for view, prompt, after in self._views(states[row], actions[row])
+                for thought, weight in zip(groups[row].thoughts, group_weights, strict=True)
+                if weight[0] or weight[1] or self.kl_coeff or self.critic is not None
+            ]
+            if self.critic is not None:
+                target = float(batch[keys.value_target].reshape(-1)[row])
+                share = sum(weight[2] for weight in group_weights)
+                own[0] = replace(own[0], value=_Value(self.critic.span(states[row]), target, share))
+            terms += own
+        return terms
 
     def _rescoring(
         self, state: Conversation, view: View, prompt: Tokens, thought: Thought
@@ -150,9 +180,11 @@ class ActPRMLoss(LossModule):
 
     def _losses(self, terms: Sequence[_Term]) -> Tensor:
         again = [term.rescoring for term in terms]
-        scores = self.lm([t.span for t in terms] + list(filter(None, again)), kl=self.kl_coeff > 0)
+        values = [term.value for term in terms if term.value is not None]
+        spans = [*(t.span for t in terms), *filter(None, again), *(v.span for v in values)]
+        scores = self.lm(spans, kl=self.kl_coeff > 0)
         rescored = iter(scores[len(terms) :])
-        likelihood = kl = torch.zeros((), device=self.lm.model.device)
+        likelihood = kl = error = torch.zeros((), device=self.lm.model.device)
         for term, score, span in zip(terms, scores, again, strict=False):
             start = len(term.thought.opening)
             sampled = slice(start, start + len(term.thought.sampled))
@@ -166,7 +198,10 @@ class ActPRMLoss(LossModule):
             likelihood = likelihood + (weights * score.log_probs).sum()
             if score.kl is not None:
                 kl = kl + term.share * score.kl[sampled].sum()
-        return torch.stack([-likelihood, self.kl_coeff * kl])
+        if self.critic is not None:
+            for value, score in zip(values, rescored, strict=True):
+                error = error + value.share * (self.critic.value(score.hidden) - value.target) ** 2
+        return torch.stack([-likelihood, self.kl_coeff * kl, self.critic_coeff * error])
 
     def _output(self, losses: Tensor) -> TensorDictBase:
         return TensorDict(dict(zip(self.out_keys, losses, strict=True)))

@@ -1,7 +1,7 @@
 """Returns and weights over whole groups of rollouts.
 
 A collector's cut sets ``done`` just as an episode's end does. Only the env's own ``episode_end``
-says that a trajectory is whole, so fragments wait here until their entire group has it.
+says that a trajectory is whole. So without a critic, fragments wait until their whole group has it.
 """
 
 import math
@@ -11,6 +11,7 @@ import torch
 from tensordict import TensorDictBase
 
 from torchrl_actprm._errors import ActPRMError, check_choice, check_range
+from torchrl_actprm.objectives.advantages import TurnGAE, TurnVTrace
 from torchrl_actprm.objectives.weights import (
     SCORE_KEYS,
     Rule,
@@ -18,6 +19,15 @@ from torchrl_actprm.objectives.weights import (
     group_weights,
     penalised,
 )
+
+
+def _check_groups(batch: TensorDictBase, rollouts: int) -> None:
+    if batch.ndim != 2 or batch.shape[0] % rollouts:
+        raise ActPRMError(f"expected a [groups * {rollouts}, time] batch, not {batch.shape}")
+    if batch["candidate_log_reward"].shape[-1] != 1:
+        raise ActPRMError("a rollout has one thought a step: sample with num_thoughts=1")
+    if (batch["rollouts"] != rollouts).any():
+        raise ActPRMError(f"the env must replay each episode with rollouts={rollouts}")
 
 
 class RolloutWeights:
@@ -54,12 +64,7 @@ class RolloutWeights:
         self._waiting: defaultdict[int, list[TensorDictBase]] = defaultdict(list)
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase | None:
-        if batch.ndim != 2 or batch.shape[0] % self.rollouts:
-            raise ActPRMError(
-                f"expected a [groups * {self.rollouts}, time] batch, not {batch.shape}"
-            )
-        if batch["candidate_log_reward"].shape[-1] != 1:
-            raise ActPRMError("a rollout has one thought a step: sample with num_thoughts=1")
+        _check_groups(batch, self.rollouts)
         ended = []
         for first in range(0, batch.shape[0], self.rollouts):
             for step in batch[first : first + self.rollouts].unbind(1):
@@ -70,16 +75,13 @@ class RolloutWeights:
         return torch.cat(ended) if ended else None
 
     def _add(self, step: TensorDictBase) -> TensorDictBase | None:
-        episode_ids = step["episode_id"].unique().tolist()
-        if len(episode_ids) > 1 or step["rollout"].flatten().tolist() != list(range(self.rollouts)):
-            raise ActPRMError(f"the env must replay each episode with rollouts={self.rollouts}")
-        steps = self._waiting[episode_ids[0]]
+        steps = self._waiting[episode_id := int(step["episode_id"][0])]
         if (step["turn"] != len(steps)).any():
             raise ActPRMError("a batch is missing or repeated: pass each one, once and in order")
         steps.append(step.clone())  # A collector may write the next batch over this one.
         if not step["next", "episode_end"].all():
             return None
-        return torch.stack(self._waiting.pop(episode_ids[0]))
+        return torch.stack(self._waiting.pop(episode_id))
 
     def _weigh(self, group: TensorDictBase) -> TensorDictBase:
         log_reward, penalty, no_thought = (group[key][..., 0] for key in SCORE_KEYS)
@@ -97,3 +99,39 @@ class RolloutWeights:
         return group.update(
             {k: v.expand(group.shape)[..., None].clone() for k, v in entries.items()}
         )
+
+
+class AdvantageWeights:
+    """Weighs each thought by its advantage: ``rollouts`` mode with a critic.
+
+    It takes the same batches as :class:`RolloutWeights`, but nothing waits: the critic values what
+    lies beyond a cut or a turn limit. It returns each batch as ``[steps, rollouts]``, with the
+    estimator's entries and those of :class:`BanditWeights`. Give the loss the same critic.
+
+    Args:
+        estimator: V-trace needs state proposals, as no others come from the policy.
+        rollouts: the size of a group.
+
+    Examples:
+        >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> policy = TensorDictSequential(ThoughtSampler(lm, num_thoughts=1), ActionScorer(lm))
+        >>> log = Episode((Message("user", "Hello?"), Message("assistant", "Hi.")))
+        >>> weigh = AdvantageWeights(TurnGAE(Critic(lm)), rollouts=2)
+        >>> weigh(LogReplayEnv([log], rollouts=2).rollout(1, policy)).shape
+        torch.Size([1, 2])
+    """
+
+    def __init__(self, estimator: TurnGAE | TurnVTrace, *, rollouts: int) -> None:
+        check_range("rollouts", rollouts, 1)
+        self.estimator, self.rollouts = estimator, rollouts
+
+    def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        _check_groups(batch, self.rollouts)
+        groups = self.estimator(batch).split(self.rollouts)
+        steps = torch.stack([step for group in groups for step in group.unbind(1)])
+        log_reward, penalty, no_thought = (steps[key][..., 0] for key in SCORE_KEYS)
+        figures = group_figures(log_reward - penalty, log_reward, no_thought)
+        steps.update({k: v.expand(steps.shape)[..., None].clone() for k, v in figures.items()})
+        share = torch.full_like(steps["advantage"], 1 / self.rollouts)
+        weights = {"thought_weight": steps["advantage"], "action_weight": share, "share": share}
+        return steps.update({key: value.clone() for key, value in weights.items()})

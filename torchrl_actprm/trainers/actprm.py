@@ -8,8 +8,6 @@ from typing import cast
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
-from torch.nn.utils import clip_grad_norm_
-from torch.optim.lr_scheduler import LinearLR
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.collectors import make_collector
@@ -18,20 +16,22 @@ from torchrl_actprm.data.files import PathLike
 from torchrl_actprm.data.reply import View
 from torchrl_actprm.envs.replay import LogReplayEnv, steps_of
 from torchrl_actprm.lm import LanguageModel
-from torchrl_actprm.settings import ActPRMSettings
-from torchrl_actprm.trainers.checks import check_actions, check_context
+from torchrl_actprm.modules import Agent, Critic
+from torchrl_actprm.settings import EVAL_TEMPERATURE, ActPRMSettings
+from torchrl_actprm.trainers.checks import FlatnessCheck, check_actions, check_context
 from torchrl_actprm.trainers.metrics import batch_metrics
 from torchrl_actprm.trainers.monitor import Monitor
+from torchrl_actprm.trainers.optimizer import Optimizer, default_learning_rate
 from torchrl_actprm.trainers.parts import make_loss, make_sampler, make_scorer, make_weights
 from torchrl_actprm.trainers.run import Run
-from torchrl_actprm.trainers.validation import validation_env
+from torchrl_actprm.trainers.validation import held_out_metrics, live_metrics, validation_env
 
 
 def _updates_a_pass(lengths: Sequence[int], settings: ActPRMSettings) -> int:
-    if settings.mode == "bandit":
+    if settings.mode == "bandit" or settings.estimator != "group":
         return math.ceil(sum(lengths) / settings.steps_per_update)
     updates = held = 0
-    for length in lengths:  # An update of rollouts takes whole episodes.
+    for length in lengths:  # Without a critic, an update of rollouts takes whole episodes.
         held += length
         if held >= settings.steps_per_update:
             updates, held = updates + 1, 0
@@ -45,7 +45,7 @@ def _resolved(
     if (updates := settings.updates) is None:
         updates = _updates_a_pass(lengths, settings)
     if (rate := settings.learning_rate) is None:
-        rate = 1e-4 if lm.has_adapter else 1e-5
+        rate = default_learning_rate(lm)
     if (switch := settings.hindsight_updates) is None and settings.proposal == "curriculum":
         switch = math.ceil(updates / 2)
     return replace(
@@ -80,7 +80,11 @@ def _weighted(
 
 
 def _learn(
-    lm: LanguageModel, episodes: Sequence[Episode], settings: ActPRMSettings, monitor: Monitor
+    lm: LanguageModel,
+    critic: Critic | None,
+    episodes: Sequence[Episode],
+    settings: ActPRMSettings,
+    monitor: Monitor,
 ) -> None:
     """Collect, weigh, loss, step."""
     rollouts = settings.num_thoughts if settings.mode == "rollouts" else 1
@@ -97,22 +101,18 @@ def _learn(
     sampler = make_sampler(lm, settings, proposal=_proposal(settings, 0), num_thoughts=count)
     policy = TensorDictSequential(sampler, make_scorer(lm, settings))
     frames = math.ceil(settings.steps_per_update / num_envs) * num_envs * rollouts
-    loss = make_loss(lm, settings)
-    parameters = lm.trainable_parameters()
-    optimizer = torch.optim.Adam(parameters, lr=cast(float, settings.learning_rate))
-    schedule = LinearLR(optimizer, 1.0, 0.0, total_iters=cast(int, settings.updates))
+    loss, optimizer = make_loss(lm, critic, settings), Optimizer(lm, critic, settings)
+    check_flatness = FlatnessCheck(settings)
 
     collector = make_collector(env, policy, frames_per_batch=frames)
     try:
-        batches = _weighted(collector, make_weights(settings), settings.steps_per_update)
+        batches = _weighted(collector, make_weights(critic, settings), settings.steps_per_update)
         for update, batch in enumerate(batches, 1):
-            losses = loss.backward(batch)
-            norm = clip_grad_norm_(parameters, settings.max_grad_norm, error_if_nonfinite=True)
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
+            scalars = loss.backward(batch).set("grad_norm", optimizer.step())
+            optimizer.decay()
             sampler.proposal = _proposal(settings, update)
-            monitor.trained(batch_metrics(batch, losses.set("grad_norm", norm)))
+            monitor.trained(metrics := batch_metrics(batch, scalars))
+            check_flatness(update, metrics["effective_size"])
             if monitor.finished:
                 break
     finally:
@@ -160,7 +160,16 @@ def train_actprm(
         "episodes_without_steps": len(episodes) - len(usable),
         "tools": tools,
     }
+
+    def validate(updates: int) -> dict[str, float]:
+        metrics = held_out_metrics(lm, held_out, settings) if held_out else {}
+        if settings.env is not None and updates > 0:
+            env = validation_env(settings.env, settings, tools=tools)
+            metrics |= live_metrics(Agent(lm, temperature=EVAL_TEMPERATURE), env)
+        return metrics
+
+    critic = None if settings.estimator == "group" else Critic(lm)
     run = Run.create(out, settings, kind="actprm", model=lm.describe(), data=data)
-    with Monitor(run, lm, settings, held_out, show=progress).watching() as monitor:
-        _learn(lm, train, settings, monitor)
+    with Monitor(run, lm, settings, validate, critic=critic, show=progress).watching() as monitor:
+        _learn(lm, critic, train, settings, monitor)
     return run

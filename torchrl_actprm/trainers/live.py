@@ -51,14 +51,16 @@ def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
     return 0.0 if successes == 0 else low, 1.0 if successes == trials else high
 
 
-def _ended(env: WorldEnv, steps: TensorDictBase) -> Iterator[tuple[int, Episode]]:
+def _ended(env: WorldEnv, steps: TensorDictBase) -> Iterator[tuple[tuple[int, int], Episode]]:
     for row, final in enumerate(get_objects(steps, ("next", "observation"))):
         if steps["next", "episode_end"][row]:
             number = int(steps["episode"][row])
             seed, won = env.task_seed(number), float(steps["next", "success"][row])
+            rollout = int(steps["rollout"][row])
+            name = number if env.rollouts == 1 else f"{number}/{rollout}"
             yield (
-                number,
-                Episode(final.messages, tools=final.tools, id=number, task_id=seed, reward=won),
+                (number, rollout),
+                Episode(final.messages, tools=final.tools, id=name, task_id=seed, reward=won),
             )
 
 
@@ -72,9 +74,9 @@ def evaluate(env: WorldEnv, policy: TensorDictModuleBase, *, progress: bool = Fa
     """
     if env.max_episodes is None or env.exhausted:
         raise ActPRMError("give a new env with max_episodes, the number of episodes to play")
-    episodes: dict[int, Episode] = {}
+    episodes: dict[tuple[int, int], Episode] = {}
     turns = invalid = chosen = 0
-    with progress_bar("Playing", env.max_episodes, show=progress) as advance:
+    with progress_bar("Playing", env.max_episodes * env.rollouts, show=progress) as advance:
         for steps in play(env, policy):
             turns += steps.numel()
             invalid += int(steps["next", "invalid"].sum())

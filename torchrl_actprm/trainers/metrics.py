@@ -1,8 +1,9 @@
-"""Figures that show whether thoughts help, and whether they are decaying."""
+"""Figures that show how an update went, whether thoughts help, and whether they are decaying."""
 
 from collections.abc import Sequence
 from statistics import fmean
 
+import torch
 from tensordict import TensorDictBase
 
 from torchrl_actprm._tensordicts import get_objects
@@ -29,12 +30,50 @@ def thought_metrics(thoughts: Sequence[Thought]) -> dict[str, float]:
 def batch_metrics(batch: TensorDictBase, scalars: TensorDictBase) -> dict[str, float]:
     """Means over a weighted batch, with the scalars of its update."""
     thoughts = [t for group in get_objects(batch, "candidates") for t in group.thoughts]
-    return {
-        **{name: float(value) for name, value in scalars.items()},
-        "steps": len(batch),
-        "reward": float(batch["candidate_log_reward"].exp().mean()),
-        "reward_no_thought": float(batch["no_thought_log_reward"].exp().mean()),
-        "effective_size": float(batch["effective_size"].mean()),
-        "thought_gain": float(batch["thought_gain"].mean()),
-        "hindsight_share": fmean(thought.proposal == "hindsight" for thought in thoughts),
-    } | thought_metrics(thoughts)
+    return (
+        {
+            **{name: float(value) for name, value in scalars.items()},
+            "steps": len(batch),
+            "reward": float(batch["candidate_log_reward"].exp().mean()),
+            "reward_no_thought": float(batch["no_thought_log_reward"].exp().mean()),
+            "effective_size": float(batch["effective_size"].mean()),
+            "thought_gain": float(batch["thought_gain"].mean()),
+            "hindsight_share": fmean(thought.proposal == "hindsight" for thought in thoughts),
+        }
+        | thought_metrics(thoughts)
+        | _estimator_metrics(batch)
+    )
+
+
+def _estimator_metrics(batch: TensorDictBase) -> dict[str, float]:
+    metrics = {}
+    if (targets := batch.get("value_target", None)) is not None:
+        metrics["value"] = float(batch["state_value"].mean())
+        if (spread := targets.var(correction=0)) > 0:
+            missed = (targets - batch["state_value"]).var(correction=0)
+            metrics["explained_variance"] = float(1 - missed / spread)
+    if (rho := batch.get("rho", None)) is not None:
+        names = {"min": 0.0, "p10": 0.1, "median": 0.5, "p90": 0.9, "max": 1.0}
+        levels = torch.tensor(list(names.values()))
+        quantiles = rho.quantile(levels, interpolation="nearest").tolist()
+        metrics |= {f"rho_{name}": value for name, value in zip(names, quantiles, strict=True)}
+        metrics["rho_mean"] = float(rho.mean())
+    return metrics
+
+
+def rl_metrics(
+    turns: TensorDictBase, episodes: TensorDictBase, scalars: TensorDictBase
+) -> dict[str, float]:
+    """Means over an update's turns and over the episodes that ended, with its scalars."""
+    metrics = {name: float(value) for name, value in scalars.items()} | {
+        "turns": len(turns),
+        "episodes": len(episodes),
+        "invalid_action_rate": float(turns["next", "invalid"].float().mean()),
+        "policy_lag": float(turns["policy_lag"].float().mean()),
+        "policy_lag_max": float(turns["policy_lag"].max()),
+    }
+    if len(episodes):
+        for name in ("return", "length", "success"):
+            metrics[f"episode_{name}"] = float(episodes[name].float().mean())
+    thoughts = [reply.thought for reply in get_objects(turns, "action") if reply.thought]
+    return metrics | _estimator_metrics(turns) | (thought_metrics(thoughts) if thoughts else {})

@@ -1,25 +1,18 @@
-"""All that a run does beside learning: it logs, warns, validates and saves."""
+"""All that a run does beside learning: it logs, validates and saves."""
 
 import math
 import time
-import warnings
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from statistics import fmean
 from typing import Any, Self, cast
 
-from torchrl_actprm._errors import ActPRMWarning
 from torchrl_actprm._progress import note, progress_bar
-from torchrl_actprm.data.conversation import Episode
 from torchrl_actprm.lm.model import LanguageModel
-from torchrl_actprm.settings import ActPRMSettings
+from torchrl_actprm.modules.critic import Critic
+from torchrl_actprm.settings import ActPRMSettings, RLSettings
 from torchrl_actprm.trainers.run import Run
-from torchrl_actprm.trainers.validation import held_out_metrics, live_metrics, validation_env
 
-_FLAT_UPDATES = 5
-_FLAT_SHARE = 0.98
 _SHOWN = {
     "likelihood_state": "held-out action likelihood {:.3f} with state thoughts",
     "likelihood_no_thought": "{:.3f} with none",
@@ -31,24 +24,33 @@ _CRITERIA = ("success_rate", "likelihood_state")
 
 
 class Monitor:
-    """Keeps the run folder up to date."""
+    """Keeps the run folder up to date.
+
+    Args:
+        run: the folder.
+        lm: the model in training.
+        settings: say when to validate and when to stop.
+        validate: given the number of updates done, measures the model.
+        critic: saved beside the model.
+        show: whether to show progress.
+    """
 
     def __init__(
         self,
         run: Run,
         lm: LanguageModel,
-        settings: ActPRMSettings,
-        held_out: Sequence[Episode],
+        settings: ActPRMSettings | RLSettings,
+        validate: Callable[[int], dict[str, float]],
         *,
+        critic: Critic | None,
         show: bool,
     ) -> None:
-        self._run, self._lm, self._settings, self._held_out = run, lm, settings, held_out
-        self._show, self._start = show, time.monotonic()
+        self._run, self._lm, self._settings, self._measure = run, lm, settings, validate
+        self._critic, self._show, self._start = critic, show, time.monotonic()
         self._time_limit = math.inf if settings.time_limit is None else settings.time_limit
         self._update = self._saved = 0
         self.finished = False
         self._best: list[float] = []
-        self._sizes: deque[float] | None = deque(maxlen=_FLAT_UPDATES)
         self._before = self._counts()
 
     @property
@@ -73,7 +75,8 @@ class Monitor:
     def watching(self) -> Iterator[Self]:
         """Measure the untrained model, show a bar, and lose no training if the run is cut short."""
         try:
-            self._validate()
+            if "success_rate" in (metrics := self._validate()):  # It may never be bettered.
+                self._keep_if_best(metrics)
             left = self._time_limit - self.elapsed
             total = cast(int, self._settings.updates)
             with progress_bar("Training", total, show=self._show, time_limit=left) as self._advance:
@@ -91,39 +94,19 @@ class Monitor:
         totals = {f"tokens_{k}": sum(each[k] for each in tokens) for k in ("computed", "unshared")}
         self._run.log("train", metrics | totals | {"seconds": self.elapsed}, self._update)
         self._advance(1)
-        self._check_flatness(metrics["effective_size"])
         self.finished = self._update == self._settings.updates or self.elapsed >= self._time_limit
         if self.finished or self._update % self._settings.eval_every == 0:
             self._save()
             self._keep_if_best(self._validate())
             self._run.note(finished=self.finished, seconds=self.elapsed, **self._usage())
 
-    def _check_flatness(self, effective_size: float) -> None:
-        if self._sizes is None or self._settings.num_thoughts == 1:
-            return
-        self._sizes.append(effective_size / self._settings.num_thoughts)
-        if len(self._sizes) == _FLAT_UPDATES and fmean(self._sizes) > _FLAT_SHARE:
-            self._sizes = None
-            advice = (
-                "the exact reward" if self._settings.reward == "mean" else "more varied thoughts"
-            )
-            message = (
-                f"by update {self._update} the thoughts of a step earn all but equal rewards, so "
-                f"the reward barely tells them apart; try {advice}, or tool calls only"
-            )
-            warnings.warn(message, ActPRMWarning, stacklevel=2)
-
     def _save(self) -> None:
-        self._run.save(self._lm, "final")
+        self._run.save(self._lm, "final", critic=self._critic)
         self._run.note(updates=self._update, finished=False, seconds=self.elapsed, **self._usage())
         self._saved = self._update
 
     def _validate(self) -> dict[str, float]:
-        lm, settings = self._lm, self._settings
-        metrics = held_out_metrics(lm, self._held_out, settings) if self._held_out else {}
-        if settings.env is not None and self._update > 0:
-            env = validation_env(settings.env, settings, tools=self._run.record["data"]["tools"])
-            metrics |= live_metrics(lm, env)
+        metrics = self._measure(self._update)
         self._run.log("validation", metrics, self._update)
         if self._show and metrics:
             shown = (text.format(metrics[key]) for key, text in _SHOWN.items() if key in metrics)
@@ -134,5 +117,5 @@ class Monitor:
         criteria = [key for key in _CRITERIA if key in metrics]
         if (merit := [metrics[key] for key in criteria]) >= self._best:
             self._best, picked_by = merit, criteria[0] if criteria else "latest"
-            self._run.save(self._lm, "best")
+            self._run.save(self._lm, "best", critic=self._critic)
             self._run.note(best={"update": self._update, "picked_by": picked_by, **metrics})

@@ -7,8 +7,15 @@ from tensordict import TensorDictBase
 from torchrl_actprm.data.reply import View
 from torchrl_actprm.data.worked_examples import read_examples
 from torchrl_actprm.lm.model import LanguageModel
-from torchrl_actprm.modules import ActionScorer, ThoughtSampler
-from torchrl_actprm.objectives import ActPRMLoss, BanditWeights, RolloutWeights
+from torchrl_actprm.modules import ActionScorer, Critic, ThoughtSampler
+from torchrl_actprm.objectives import (
+    ActPRMLoss,
+    AdvantageWeights,
+    BanditWeights,
+    RolloutWeights,
+    TurnGAE,
+    TurnVTrace,
+)
 from torchrl_actprm.settings import ActPRMSettings
 
 
@@ -36,18 +43,29 @@ def make_scorer(lm: LanguageModel, settings: ActPRMSettings) -> ActionScorer:
     )
 
 
-def make_loss(lm: LanguageModel, settings: ActPRMSettings) -> ActPRMLoss:
+def make_loss(lm: LanguageModel, critic: Critic | None, settings: ActPRMSettings) -> ActPRMLoss:
     return ActPRMLoss(
         lm,
         view=settings.view,
         examples=read_examples(settings.examples),
         kl_coeff=settings.kl_coeff,
         max_ratio=settings.max_ratio,
+        critic=critic,
+        critic_coeff=settings.critic_coeff,
     )
 
 
-def make_weights(settings: ActPRMSettings) -> Callable[[TensorDictBase], TensorDictBase | None]:
+def make_weights(
+    critic: Critic | None, settings: ActPRMSettings
+) -> Callable[[TensorDictBase], TensorDictBase | None]:
     """A function from a collector's batch to weighted steps along the first dimension, if any."""
+    if critic is not None:
+        estimator = (
+            TurnGAE(critic, gamma=settings.gamma, lmbda=settings.lmbda)
+            if settings.estimator == "gae"
+            else TurnVTrace(critic, gamma=settings.gamma)
+        )
+        return AdvantageWeights(estimator, rollouts=settings.num_thoughts)
     if settings.mode == "rollouts":
         return RolloutWeights(
             rollouts=settings.num_thoughts,

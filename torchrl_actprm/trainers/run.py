@@ -13,7 +13,8 @@ from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.files import PathLike, check_unused, read_versioned, write_versioned
 from torchrl_actprm.data.worked_examples import BUILT_IN
 from torchrl_actprm.lm.model import LanguageModel
-from torchrl_actprm.settings import ActPRMSettings
+from torchrl_actprm.modules.critic import Critic
+from torchrl_actprm.settings import ActPRMSettings, RLSettings
 
 FORMAT_VERSION = 1
 _RECORD = "run.json"
@@ -37,20 +38,21 @@ class Run:
         self._logger: CSVLogger | None = None
 
     @classmethod
-    def create(cls, folder: PathLike, settings: ActPRMSettings, **record: Any) -> Self:
+    def create(cls, folder: PathLike, settings: ActPRMSettings | RLSettings, **record: Any) -> Self:
         """Start a run in a new or empty folder."""
         check_unused(folder)
         record = {"package": __version__, **record, "settings": asdict(settings)}
         write_versioned(Path(folder) / _RECORD, FORMAT_VERSION, record)
-        if settings.examples not in BUILT_IN:
+        if isinstance(settings, ActPRMSettings) and settings.examples not in BUILT_IN:
             shutil.copyfile(settings.examples, Path(folder) / _EXAMPLES)
         return cls(folder)
 
     def discard(self) -> None:
         """Remove what a run wrote before its first update, so that its folder can be used again."""
         self._logger = None
-        if (self.folder / _METRICS).exists():
-            shutil.rmtree(self.folder / _METRICS)
+        for name in (_METRICS, "best"):
+            if (self.folder / name).exists():
+                shutil.rmtree(self.folder / name)
         for name in (_EXAMPLES, _RECORD):
             (self.folder / name).unlink(missing_ok=True)
 
@@ -62,8 +64,15 @@ class Run:
                 return self.folder / name
         raise ActPRMError(f"{self.folder} has no model yet: its first validation saves one")
 
-    def settings(self) -> ActPRMSettings:
+    def has_critic_for(self, env: str) -> bool:
+        """Whether the run's models come with a critic of this env's rewards."""
+        in_env = self.record["kind"] == "rl" and self.record["data"]["env"] == env
+        return in_env and self.record["settings"]["estimator"] != "group"
+
+    def settings(self) -> ActPRMSettings | RLSettings:
         """The run's settings. A user's worked examples are read from the run's own copy."""
+        if self.record["kind"] == "rl":
+            return RLSettings(**self.record["settings"])
         settings = ActPRMSettings(**self.record["settings"])
         if settings.examples in BUILT_IN:
             return settings
@@ -90,10 +99,12 @@ class Run:
         for name, value in metrics.items():
             self._logger.log_scalar(f"{group}/{name}", value, step=update)
 
-    def save(self, lm: LanguageModel, name: str) -> None:
+    def save(self, lm: LanguageModel, name: str, *, critic: Critic | None = None) -> None:
         """Write a model folder. The one that it replaces goes only once it is whole."""
         target, new, old = (self.folder / f for f in (name, f".{name}.new", f".{name}.old"))
         lm.save(new)
+        if critic is not None:
+            critic.save(new)
         if target.exists():
             target.rename(old)
         new.rename(target)

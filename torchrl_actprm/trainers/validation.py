@@ -12,7 +12,7 @@ from torchrl_actprm.envs import LogReplayEnv, make_env
 from torchrl_actprm.envs.world import WorldEnv
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.modules import ActionScorer, Agent
-from torchrl_actprm.settings import EVAL_TEMPERATURE, ActPRMSettings
+from torchrl_actprm.settings import ActPRMSettings
 from torchrl_actprm.trainers.live import evaluate
 from torchrl_actprm.trainers.metrics import thought_metrics
 from torchrl_actprm.trainers.parts import make_sampler
@@ -72,6 +72,6 @@ def validation_env(name: str, settings: ActPRMSettings, *, tools: bool) -> World
     )
 
 
-def live_metrics(lm: LanguageModel, env: WorldEnv) -> dict[str, float]:
-    result = evaluate(env, Agent(lm, temperature=EVAL_TEMPERATURE))
+def live_metrics(agent: Agent, env: WorldEnv) -> dict[str, float]:
+    result = evaluate(env, agent)
     return {"success_rate": result.success_rate, "mean_turns": result.mean_turns}

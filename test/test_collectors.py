@@ -1,0 +1,187 @@
+"""Workers, their weights and lag, and episode statistics."""
+
+import time
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+import toy
+from hypothesis import given
+from hypothesis import strategies as st
+from torchrl.collectors import MultiSyncCollector
+
+import tiny
+from torchrl_actprm import ActPRMError
+from torchrl_actprm.collectors import check_batch, episode_statistics, make_collector
+from torchrl_actprm.collectors.lag import Gate
+from torchrl_actprm.collectors.weights import TrainableWeights
+from torchrl_actprm.envs import BabyAIEnv, get_objects
+from torchrl_actprm.modules import Agent, ExpertPolicy, UniformPolicy
+
+
+class Uneven(toy.Corridor):
+    """Odd tasks, which are the second worker's, are slow."""
+
+    def step(self, action):
+        time.sleep(0.1 * (self.task % 2))
+        return super().step(action)
+
+
+def learn(lm, collector, count, pause=0.0):
+    """Some batches, with an update after each, and the weights of every version."""
+    batches, weights = [], {}
+    try:
+        for update, batch in zip(range(count), collector, strict=False):
+            batches.append(batch)
+            weights[lm.version] = [p.detach().clone() for p in lm.trainable_parameters()]
+            time.sleep(pause if update == 1 else 0)
+            tiny.nudge(lm, seed=update, size=0.02)
+            collector.update_policy_weights_()
+    finally:
+        collector.shutdown(timeout=1)
+    return batches, weights
+
+
+@torch.no_grad()
+def assert_each_reply_is_of_its_version(lm, batches, weights):
+    for frame in torch.cat([batch.reshape(-1) for batch in batches]).unbind(0):
+        then = weights[int(frame["weight_version"])]
+        for parameter, value in zip(lm.trainable_parameters(), then, strict=True):
+            parameter.copy_(value)
+        expected = toy.draw_log_probs(lm, frame["observation"], frame["action"])
+        toy.assert_close(torch.tensor(frame["action"].log_probs), expected)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_synchronous_collection_has_no_lag(lm, workers):
+    collector = make_collector(toy.env(), Agent(lm), frames_per_batch=8, workers=workers)
+    batches, weights = learn(lm, collector, 4)
+    assert not any(batch["policy_lag"].any() for batch in batches)
+    assert len({int(batch["weight_version"].unique()) for batch in batches}) == 4
+    assert_each_reply_is_of_its_version(lm, batches, weights)
+
+
+def test_asynchronous_lag_is_real_recorded_and_bounded_and_no_batch_is_lost(lm):
+    options = {"workers": 3, "asynchronous": True, "max_lag": 4}
+    env = toy.env(Uneven, num_envs=1)
+    # The pause outlasts the second for which a stock worker holds on to its batch.
+    batches, weights = learn(
+        lm, make_collector(env, Agent(lm), frames_per_batch=3, **options), 16, 3
+    )
+    first, turns = min(weights), {}
+    for update, batch in enumerate(batches):
+        assert torch.equal(batch["policy_lag"], update - (batch["weight_version"] - first))
+        for episode, turn in zip(batch["episode"].flatten(), batch["turn"].flatten(), strict=True):
+            turns.setdefault(int(episode), []).append(int(turn))
+    assert 2 <= max(batch["policy_lag"].max() for batch in batches) <= 4
+    assert all(played == list(range(len(played))) for played in turns.values())
+    for shard in range(3):
+        own = sorted(episode for episode in turns if episode % 3 == shard)
+        assert own == list(range(shard, 3 * len(own), 3)) != []
+    assert_each_reply_is_of_its_version(lm, batches, weights)
+
+
+@given(st.integers(1, 4), st.integers(0, 3), st.lists(st.integers(0, 3), max_size=60))
+def test_the_gate_keeps_its_bound_and_never_shuts_everyone_out(workers, slack, tries):
+    gate, began, received = Gate(workers, workers + slack), [0] * workers, 0
+    for seat in (wish % workers for wish in tries):
+        oldest = began[seat] == min(began)
+        if not gate._try_to_pass(seat):
+            assert not oldest
+            continue
+        assert received - began[seat] <= workers + slack
+        assert not any(gate._try_to_pass(other) for other in range(workers))  # The queue is full.
+        gate.received()
+        began[seat], received = received, received + 1
+
+
+def test_a_worker_whose_batch_was_dropped_stops_and_does_not_hang(monkeypatch):
+    learner = SimpleNamespace(is_alive=lambda: True)
+    monkeypatch.setattr("multiprocessing.parent_process", lambda: learner)
+    gate, seen = Gate(1, 1), []
+    gate.admit(0, seen.append, "batch")
+    assert seen == ["batch"]
+    with pytest.raises(RuntimeError, match="a batch was lost"):
+        gate.admit(0, None, "another")
+
+
+def test_only_trainable_weights_are_sent(lm):
+    scheme = TrainableWeights(Agent(lm))
+    assert len(scheme._block) == pytest.approx(
+        sum(p.nbytes for p in lm.trainable_parameters()), abs=1
+    )
+    with pytest.raises(ActPRMError, match="without arguments"):
+        scheme.send(lm.state_dict())
+
+
+def test_the_stale_batches_of_stock_buffers_are_caught(lm):
+    agent = Agent(lm)
+    collector = MultiSyncCollector(
+        [toy.env],
+        policy_factory=lambda: agent,
+        frames_per_batch=6,
+        auto_register_policy_transforms=False,
+    )
+    try:
+        batches = iter(collector)
+        check_batch(next(batches))
+        with pytest.raises(ActPRMError, match="use_buffers=False"):
+            check_batch(next(batches))
+    finally:
+        collector.shutdown(timeout=1)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"workers": -1}, "workers must be at least 0"),
+        ({"asynchronous": True}, "workers must be at least 1"),
+        ({"max_lag": 2}, "needs asynchronous"),
+        ({"workers": 2, "asynchronous": True, "max_lag": 1}, "max_lag must be at least 2"),
+        ({"workers": 3}, "6 rows"),
+        ({"set_truncated": False}, "leave out set_truncated"),
+        ({"use_buffers": True}, "stale"),
+        ({"max_frames_per_traj": 3}, "max_turns"),
+    ],
+)
+def test_unsafe_options_are_refused(options, cause):
+    with pytest.raises(ActPRMError, match=cause):
+        make_collector(toy.env(), UniformPolicy(), frames_per_batch=8, **options)
+
+
+def test_an_expert_cannot_follow_an_env_into_a_worker():
+    env = BabyAIEnv("GoToObj")
+    with pytest.raises(ActPRMError, match="without workers"):
+        make_collector(env, ExpertPolicy(env), frames_per_batch=2, workers=1)
+
+
+@pytest.mark.parametrize(("turns", "workers"), [(1, 0), (2, 0), (3, 0), (7, 0), (30, 0), (3, 2)])
+def test_episode_statistics_count_each_real_episode_once(turns, workers):
+    frames = 2 * turns * max(1, workers)
+    options = {"frames_per_batch": frames, "workers": workers}
+    collector = make_collector(toy.env(max_episodes=12), UniformPolicy(), **options)
+    found = torch.cat(list(map(episode_statistics, toy.take(collector, 30 // turns))))
+
+    whole = toy.env(num_envs=1, max_episodes=12).rollout(
+        36, UniformPolicy(), break_when_any_done=False
+    )
+    moves = iter(reply.message.content == "right" for reply in get_objects(whole, "action"))
+    expected = []
+    for task in range(12):
+        rights = [next(moves) for _ in range(min(4, task % 6 + 1))]
+        paid = sum(0.25 * turn - 0.5 * (task % 3) + right for turn, right in enumerate(rights, 1))
+        expected.append((paid, len(rights), task % 6 < 4 and rights[-1]))
+    columns = (found[key].tolist() for key in ("return", "length", "success"))
+    assert Counter(zip(*columns, strict=True)) == Counter(expected)
+    assert len(found["episode_id"].unique()) == 12
+
+
+@pytest.mark.parametrize("limit", [1, 2, 5])
+def test_max_turns_allows_exactly_that_many_actions(limit):
+    env = toy.env(toy.Endless, num_envs=1, max_turns=limit)
+    (batch,) = toy.take(make_collector(env, UniformPolicy(), frames_per_batch=3 * limit), 1)
+    assert episode_statistics(batch)["return"].tolist() == [limit] * 3
+    assert not batch["next", "terminated"].any()
+    with pytest.raises(ActPRMError, match="max_turns must be at least 1, not 0"):
+        toy.env(max_turns=0)

@@ -1,0 +1,42 @@
+"""``rl``: online RL in a live env."""
+
+from functools import partial
+
+from torchrl_actprm.cli import options
+from torchrl_actprm.cli.learn import print_summary
+from torchrl_actprm.data.files import check_unused
+from torchrl_actprm.settings import RLSettings
+
+
+@options.flags("loading", options.ModelFlags)
+@options.flags("changes", RLSettings)
+def rl(
+    env: options.Env,
+    *,
+    out: options.OutRun,
+    model: options.StartModel = None,
+    from_run: options.FromRun = None,
+    actions: options.RunActions = None,
+    lora_rank: options.LoraRank = None,
+    tree_tokens: options.TreeTokens = 2048,
+    changes: options.Given,
+    loading: options.Given,
+) -> None:
+    """Improve an agent by playing a live env."""
+    RLSettings(**changes)  # Mistakes are answered before torch is imported.
+    check_unused(out)
+
+    from torchrl_actprm.envs import make_env
+    from torchrl_actprm.modules import Critic
+    from torchrl_actprm.trainers import train_rl
+
+    start = options.open_run(model, from_run)
+    settings = RLSettings(**options.way_of_acting(start) | changes)
+    make = partial(make_env, actions=options.action_form(actions, start))
+    make(env).close()
+    lm = options.load_trainee(model, start, loading, settings.seed, lora_rank, tree_tokens)
+    critic = None
+    if start is not None and settings.estimator != "group" and start.has_critic_for(env):
+        (critic := Critic(lm)).load(start.best)
+    run = train_rl(lm, partial(make, env), out, settings=settings, critic=critic, progress=True)
+    print_summary(run)

@@ -1,0 +1,95 @@
+"""How stale a batch is when it reaches the learner, and a bound on that."""
+
+import multiprocessing
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+from torchrl.collectors import Collector
+
+from torchrl_actprm.collectors.weights import language_models
+from torchrl_actprm.envs.flags import check_batch
+
+_POLL_SECONDS = 0.005
+
+
+class Gate:
+    """Lets asynchronous workers hand in their batches one at a time, and keeps the lag bounded.
+
+    The stock queue holds one batch, and a worker that finds it full for a second throws its own
+    away. Here it waits instead, until the queue is empty and going first would leave every other
+    worker time to hand in within ``max_lag``. The one that began longest ago may always go.
+    """
+
+    def __init__(self, workers: int, max_lag: int) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._max_lag = max_lag
+        self._lock = context.Lock()
+        self._admitted, self._received = context.RawValue("q", 0), context.RawValue("q", 0)
+        # A worker's batch begins as the learner starts on the batch of this number, from 0.
+        self._began = context.RawArray("q", workers)
+        self._has_passed = False
+
+    def collector(self, *args: Any, **options: Any) -> Collector:
+        """In a worker: its stock collector. A hook itself could not bring shared memory along."""
+        hook = partial(self.admit, options["worker_idx"], options.pop("post_collect_hook"))
+        return Collector(*args, post_collect_hook=hook, **options)
+
+    def _try_to_pass(self, seat: int) -> bool:
+        number = self._admitted.value
+        others = sorted(began for other, began in enumerate(self._began[:]) if other != seat)
+        in_time = all(number + n - began <= self._max_lag for n, began in enumerate(others, 1))
+        if passes := in_time and self._received.value == number:
+            self._began[seat], self._admitted.value = number, number + 1
+        return passes
+
+    def admit(
+        self, seat: int, hook: Callable[[TensorDictBase], Any] | None, batch: TensorDictBase
+    ) -> None:
+        """In a worker: run the user's own hook, then wait for this batch's turn."""
+        if hook is not None:
+            hook(batch)
+        if self._has_passed and self._received.value <= self._began[seat]:
+            raise RuntimeError(
+                "a batch was lost because the running collector was reset or iterated over again"
+            )
+        learner = multiprocessing.parent_process()
+        while learner is not None and learner.is_alive():
+            with self._lock:
+                if self._try_to_pass(seat):
+                    self._has_passed = True
+                    return
+            time.sleep(_POLL_SECONDS)
+        raise SystemExit("the learner's process has ended")
+
+    def received(self) -> None:
+        """In the learner: a batch has left the queue."""
+        self._received.value += 1
+
+
+class Reception:
+    """A collector's ``postproc``: checks each batch, and writes its ``policy_lag``."""
+
+    def __init__(
+        self,
+        policy: nn.Module,
+        then: Callable[[TensorDictBase], TensorDictBase] | None,
+        gate: Gate | None = None,
+    ) -> None:
+        self._models, self._then, self._gate = language_models(policy), then, gate
+        self._versions: set[int] = set()
+
+    def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        if self._gate is not None:
+            self._gate.received()
+        check_batch(batch)
+        if self._models and (drawn := batch.get("weight_version", None)) is not None:
+            self._versions.add(self._models[0].version)
+            seen = torch.tensor(sorted(self._versions), device=drawn.device)
+            older = torch.searchsorted(seen, drawn.contiguous(), right=True)
+            batch.set("policy_lag", len(seen) - older)
+        return batch if self._then is None else self._then(batch)

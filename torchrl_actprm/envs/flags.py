@@ -1,0 +1,53 @@
+"""What must hold of a batch before returns are computed along it.
+
+Each of these faults would otherwise give advantages that are wrong and look right.
+"""
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._tensordicts import get_objects
+from torchrl_actprm.envs.base import IDLE
+
+_BUFFERS = "collect with make_collector, or with use_buffers=False"
+
+
+def _refuse(faults: Tensor, cause: str) -> None:
+    if faults.any():
+        raise ActPRMError(f"at frame {faults.nonzero()[0].tolist()} of the batch, {cause}")
+
+
+def check_batch(batch: TensorDictBase) -> None:
+    """Refuse a batch whose flags contradict each other, its order, or its replies.
+
+    Time is the last dimension. Rows may be flattened and batches joined, if their cuts are marked.
+
+    Examples:
+        >>> env = BabyAIEnv("GoToObj", num_envs=2)
+        >>> batch = next(iter(make_collector(env, UniformPolicy(), frames_per_batch=6)))
+        >>> check_batch(batch.reshape(-1))
+    """
+    if batch.ndim == 0 or "next" not in batch.keys():  # noqa: SIM118
+        raise ActPRMError("expected a collector's batch or a rollout, with time last")
+    done, terminated, truncated, ended = (
+        batch["next", key][..., 0] for key in ("done", "terminated", "truncated", "episode_end")
+    )
+    _refuse(done != (terminated | truncated), f"done is not 'terminated or truncated'; {_BUFFERS}")
+    _refuse(terminated & ~ended, "a step is terminated although its episode did not end")
+    _refuse(ended & ~done, "an episode ended without being done")
+
+    keys = ("episode_id", "rollout", "turn")
+    following = torch.cat([batch["next", key] for key in keys], -1)[..., :-1, :]
+    found = torch.cat([batch[key] for key in keys], -1)[..., 1:, :]
+    goes_on = (~done & (batch["episode"][..., 0] != IDLE))[..., :-1]
+    _refuse(
+        goes_on & (following != found).any(-1),
+        "a step is not done, but the next frame is not its next turn; keep time last, collect "
+        "with set_truncated=True, and shuffle only after estimating advantages",
+    )
+    if (stamped := batch.get("action_log_prob", None)) is not None:
+        own = stamped.new_tensor([reply.log_prob for reply in get_objects(batch, "action")])
+        stale = ~torch.isclose(own.view_as(done), stamped[..., 0], atol=1e-4)
+        _refuse(stale, f"the reply is not the one that action_log_prob is of; {_BUFFERS}")

@@ -1,0 +1,114 @@
+"""The value of a state, read off the policy's own backbone."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+from torch.nn.functional import layer_norm
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._tensordicts import get_objects
+from torchrl_actprm.data.conversation import Conversation
+from torchrl_actprm.data.files import PathLike
+from torchrl_actprm.lm.model import LanguageModel
+from torchrl_actprm.lm.spans import Span
+from torchrl_actprm.modules import common
+from torchrl_actprm.modules.draws import Plan, read_draws, split_plans
+
+FORMAT_VERSION = 1
+FILE = "critic.safetensors"
+
+
+class Critic(TensorDictModuleBase):
+    """A linear value head on the last token of a state's prompt. It starts at 0 everywhere.
+
+    Writes ``state_value`` for ``observation`` and, in a collector's batch, for
+    ``("next", "observation")``. That is the real next state at a turn limit or a cut, and it is
+    worth 0 after a termination. The values carry no gradient: the losses read the head again, in
+    the policy's own pass. They are what TorchRL's estimators take with ``value_network=None``.
+
+    Args:
+        lm: the policy's model.
+
+    Attributes:
+        head: the critic's own weights. Give them to the optimizer beside the model's.
+
+    Examples:
+        >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> Critic(lm)(BabyAIEnv("GoToObj").rollout(2))["next", "state_value"].shape
+        torch.Size([1, 2, 1])
+    """
+
+    def __init__(self, lm: LanguageModel) -> None:
+        super().__init__()
+        self.in_keys, self.out_keys = ["observation"], ["state_value"]
+        self.lm = lm
+        self.head = nn.Linear(lm.hidden_size, 1, device=lm.model.device)
+        for parameter in self.head.parameters():
+            nn.init.zeros_(parameter)
+
+    def span(self, state: Conversation) -> Span:
+        """The span whose hidden state is valued. It adds no token beyond the prompt to a tree."""
+        prompt = self.lm.chat.prompt(state)
+        return Span(prompt, prompt[-1:])
+
+    def value(self, hidden: Tensor) -> Tensor:
+        """The value of that hidden state."""
+        hidden = hidden.to(self.head.weight.dtype)
+        # At unit length, one learning rate suits models of any width.
+        return self.head(layer_norm(hidden, hidden.shape[-1:]) / hidden.shape[-1] ** 0.5)[..., 0]
+
+    @torch.no_grad()
+    def assess(self, batch: TensorDictBase, replies: Mapping[int, Plan]) -> dict[int, Tensor]:
+        """Write the values and, in the same pass, rescore the draws of these frames."""
+        states = common.states_in_play(batch)
+        following = {}
+        if "next" in batch.keys():  # noqa: SIM118
+            ended = batch["next", "terminated"].reshape(-1).tolist()
+            after = get_objects(batch, ("next", "observation"))
+            following = {row: after[row] for row in states if not ended[row]}
+        plans = [replace(replies.get(r, Plan()), state=self.span(s)) for r, s in states.items()]
+        planned = {plan.state for plan in plans}
+        leaves = dict.fromkeys(self.span(state) for state in following.values())
+        plans += [Plan(state=leaf) for leaf in leaves if leaf not in planned]
+
+        values, log_probs = {}, {}
+        for indices in split_plans(self.lm, plans):
+            found = read_draws(self.lm, [plans[index] for index in indices])
+            numbers = self.value(torch.stack([d.state for d in found if d.state is not None]))
+            for index, draws, number in zip(indices, found, numbers.tolist(), strict=True):
+                values[plans[index].state], log_probs[index] = number, draws.log_probs
+
+        now = {row: [values[plans[index].state]] for index, row in enumerate(states)}
+        common.set_numbers(batch, "state_value", now)
+        if "next" in batch.keys():  # noqa: SIM118
+            then = {row: [values[self.span(state)]] for row, state in following.items()}
+            common.set_numbers(batch, ("next", "state_value"), then)
+        return {row: log_probs[index] for index, row in enumerate(states) if row in replies}
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        self.assess(tensordict, {})
+        return tensordict
+
+    def save(self, folder: PathLike) -> None:
+        """Write the head into a model's folder."""
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        metadata = {"format_version": str(FORMAT_VERSION)}
+        save_file(self.head.state_dict(), Path(folder) / FILE, metadata)
+
+    def load(self, folder: PathLike) -> None:
+        """Take the head that :meth:`save` wrote."""
+        path = Path(folder) / FILE
+        try:
+            with safe_open(path, "pt") as file:
+                if (file.metadata() or {}).get("format_version") != str(FORMAT_VERSION):
+                    raise ActPRMError(f"{path} has an unknown format; upgrade torchrl_actprm")
+                self.head.load_state_dict({key: file.get_tensor(key) for key in ("weight", "bias")})
+        except (OSError, SafetensorError, RuntimeError) as error:
+            raise ActPRMError(f"{path} holds no critic for this model ({error})") from error

@@ -1,0 +1,151 @@
+"""A reply as its random draws, and what today's weights make of each.
+
+A draw is a sampled token, or the one choice among admissible actions. Acting and rescoring build
+their prompts and distributions from the same code, so a draw is rescored as it was made.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.data.conversation import Conversation
+from torchrl_actprm.data.reply import Reply, Thought, Tokens
+from torchrl_actprm.lm.chat import Chat
+from torchrl_actprm.lm.engines import Engine
+from torchrl_actprm.lm.logits import entropy_of, log_distribution
+from torchrl_actprm.lm.model import LanguageModel
+from torchrl_actprm.lm.spans import Sampling, Scores, Span
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A reply up to its action. ``options`` are the admissible actions, if it is to choose."""
+
+    state: Conversation
+    prompt: Tokens
+    options: Sequence[Tokens]
+    thought: Thought | None = None
+    lead: Tokens = ()
+
+    @classmethod
+    def open(cls, chat: Chat, state: Conversation, *, choose: bool) -> Self:
+        if choose and not state.admissible:
+            raise ActPRMError("the env lists no admissible actions; use free decoding")
+        options = [chat.action_tokens(action) for action in state.admissible] if choose else []
+        prompt = chat.prompt(state, action_length=max(map(len, options), default=0))
+        return cls(state, prompt, options, lead=chat.no_thought)
+
+    def option_spans(self) -> list[Span]:
+        return [Span(self.prompt, self.lead + o, start=len(self.lead)) for o in self.options]
+
+
+def choice_distribution(log_probs: Sequence[Tensor], temperature: float) -> Tensor:
+    """Log-probs over some actions, from those of their tokens."""
+    likelihoods = torch.stack([option.sum() for option in log_probs])
+    return log_distribution(likelihoods, Sampling(temperature=temperature))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The spans that one frame needs from a pass.
+
+    Args:
+        written: the sampled tokens of the thought, and of a generated action.
+        options: the admissible actions, if one was chosen.
+        chosen: which of them.
+        temperature: of that choice.
+        state: what the critic reads, if it is to.
+    """
+
+    written: Sequence[Span] = ()
+    options: Sequence[Span] = ()
+    chosen: int = 0
+    temperature: float = 1.0
+    state: Span | None = None
+
+    @property
+    def spans(self) -> list[Span]:
+        return [*self.written, *self.options, *filter(None, [self.state])]
+
+
+@dataclass(frozen=True)
+class Draws:
+    """One value a draw, or none where it wasn't asked for, and the plan's hidden ``state``."""
+
+    log_probs: Tensor
+    entropy: Tensor
+    kl: Tensor
+    state: Tensor | None
+
+
+def plan_draws(chat: Chat, state: Conversation, reply: Reply) -> Plan:
+    """The spans of all that the policy drew. A logged action was not drawn, and so has none."""
+    turn, written = Turn.open(chat, state, choose=reply.chosen), []
+    if (thought := reply.thought) is not None:
+        if thought.proposal != "state" or thought.frozen:
+            raise ActPRMError(
+                "a hindsight thought was not drawn from the policy, so it has no importance "
+                "ratio; use state proposals"
+            )
+        turn = replace(turn, lead=thought.tokens)
+        sampling = chat.thought_sampling(thought.temperature)
+        written.append(Span(turn.prompt + thought.opening, thought.sampled, sampling=sampling))
+    if not (reply.action_tokens and reply.log_probs):
+        raise ActPRMError("no language model drew this reply; collect with an Agent")
+    if reply.chosen:
+        return Plan(
+            written=written,
+            options=turn.option_spans(),
+            chosen=turn.options.index(reply.action_tokens),
+            temperature=reply.temperature,
+        )
+    if reply.action_log_probs:
+        sampling = chat.action_sampling(reply.temperature)
+        written.append(Span(turn.prompt + turn.lead, reply.action_tokens, sampling=sampling))
+    return Plan(written=written)
+
+
+def _choice(plan: Plan, scores: Sequence[Scores]) -> Scores:
+    """The choice among the options, as if it were one token."""
+    own = choice_distribution([score.log_probs for score in scores], plan.temperature)
+    choice = Scores(own[plan.chosen, None], scores[0].hidden)
+    if scores[0].entropy is not None:
+        choice = replace(choice, entropy=entropy_of(own)[None])
+    if others := [s.reference_log_probs for s in scores if s.reference_log_probs is not None]:
+        other = choice_distribution(others, plan.temperature)
+        choice = replace(choice, kl=(own.exp() * (own - other)).sum()[None])
+    return choice
+
+
+def read_draws(
+    lm: LanguageModel,
+    plans: Sequence[Plan],
+    *,
+    reference: Engine | None = None,
+    entropy: bool = False,
+) -> list[Draws]:
+    """Carry out the plans in one pass over one tree."""
+    spans = [span for plan in plans for span in plan.spans]
+    scores = iter(lm(spans, kl=False if reference is None else reference, entropy=entropy))
+    nothing = torch.zeros(0, device=lm.model.device)
+    found = []
+    for plan in plans:
+        parts = [next(scores) for _ in plan.written]
+        if plan.options:
+            parts.append(_choice(plan, [next(scores) for _ in plan.options]))
+        log_probs, entropies, kls = (
+            torch.cat([nothing, *(x for part in parts if (x := getattr(part, name)) is not None)])
+            for name in ("log_probs", "entropy", "kl")
+        )
+        state = None if plan.state is None else next(scores).hidden
+        found.append(Draws(log_probs, entropies, kls, state))
+    return found
+
+
+def split_plans(lm: LanguageModel, plans: Sequence[Plan]) -> list[list[int]]:
+    """Indices of the plans, in groups whose trees fit the model's budget. A plan stays whole."""
+    return lm.split([max(plan.spans, key=lambda span: len(span.inputs)) for plan in plans])

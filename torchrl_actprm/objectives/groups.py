@@ -1,0 +1,81 @@
+"""A baseline without a critic: the other plays of the same task.
+
+Only the env's ``episode_end`` says that a play is whole, so fragments wait here for their group.
+"""
+
+from collections import defaultdict
+
+import torch
+from tensordict import TensorDictBase
+
+from torchrl_actprm._errors import ActPRMError, check_range
+from torchrl_actprm.envs.flags import check_batch
+from torchrl_actprm.objectives.advantages import standardised
+
+_Play = tuple[int, int]  # An episode's id, and the rollout.
+
+
+class GroupAdvantage:
+    """Gives each turn its episode's return, less the mean return of the group's other episodes.
+
+    Call it on every batch, in order, from an env that plays each task ``rollouts`` times. It
+    returns the turns of the groups that ended, flat and with their ``advantage``, or ``None`` if
+    none did. With no critic nothing is bootstrapped: an episode has no rewards past a turn limit.
+
+    Args:
+        rollouts: the size of a group.
+        gamma: discounts the rewards to the episode's start.
+        normalize: whether to scale the returned advantages to unit size.
+
+    Examples:
+        >>> env = BabyAIEnv("GoToObj", rollouts=2, max_turns=1)
+        >>> GroupAdvantage(rollouts=2)(env.rollout(1, UniformPolicy()))["advantage"].shape
+        torch.Size([2, 1])
+    """
+
+    def __init__(self, *, rollouts: int, gamma: float = 1.0, normalize: bool = False) -> None:
+        check_range("rollouts", rollouts, 2)
+        check_range("gamma", gamma, 0, 1)
+        self.rollouts, self.gamma, self.normalize = rollouts, gamma, normalize
+        self._playing: dict[int, tuple[_Play, list[TensorDictBase]]] = {}
+        self._ended: defaultdict[int, dict[int, TensorDictBase]] = defaultdict(dict)
+
+    def __call__(self, batch: TensorDictBase) -> TensorDictBase | None:
+        check_batch(batch)
+        whole = []
+        for frame in batch.reshape(-1).unbind(0):
+            if frame["episode"] >= 0 and (group := self._add(frame)) is not None:
+                whole += self._credit(group)
+        if not whole:
+            return None
+        turns = torch.cat(whole)
+        if self.normalize:
+            ones = torch.ones_like(turns["advantage"])
+            turns["advantage"] = standardised(turns["advantage"], ones)
+        return turns
+
+    def _add(self, frame: TensorDictBase) -> list[TensorDictBase] | None:
+        row, task, rollout = (int(frame[key]) for key in ("row_id", "episode_id", "rollout"))
+        play, frames = self._playing.setdefault(row, ((task, rollout), []))
+        if play != (task, rollout):
+            raise ActPRMError("an episode was reset before it ended; turn reset_at_each_iter off")
+        if frame["turn"] != len(frames) or rollout in self._ended.get(task, ()):
+            raise ActPRMError("a batch is missing or repeated: pass each one, once and in order")
+        if frame["rollouts"] != self.rollouts:
+            raise ActPRMError(f"the env must play each task with rollouts={self.rollouts}")
+        frames.append(frame.clone())  # A collector may write the next batch over this one.
+        if frame["next", "episode_end"]:
+            self._ended[task][rollout] = torch.stack(self._playing.pop(row)[1])
+            if len(self._ended[task]) == self.rollouts:
+                return [episode for _, episode in sorted(self._ended.pop(task).items())]
+        return None
+
+    def _credit(self, group: list[TensorDictBase]) -> list[TensorDictBase]:
+        returns = torch.stack(
+            [(self.gamma ** e["turn"].double() * e["next", "reward"]).sum() for e in group]
+        )
+        others = (returns.sum() - returns) / (self.rollouts - 1)
+        return [
+            episode.set("advantage", torch.full((len(episode), 1), advantage))
+            for episode, advantage in zip(group, (returns - others).tolist(), strict=True)
+        ]

@@ -1,0 +1,192 @@
+"""The clipped policy loss, with the critic's, on a packed tree."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.objectives import LossModule
+
+from torchrl_actprm._errors import ActPRMError, check_range
+from torchrl_actprm._tensordicts import get_objects
+from torchrl_actprm.lm.model import LanguageModel
+from torchrl_actprm.modules.critic import Critic
+from torchrl_actprm.modules.draws import Draws, Plan, plan_draws, read_draws, split_plans
+
+_LOSSES = ["loss_objective", "loss_critic", "loss_entropy", "loss_kl"]
+_FIGURES = ["entropy", "kl_approx", "clip_fraction"]
+_LARGEST_LOG_RATIO = 20.0  # Beyond it exp overflows, and a clipped draw's gradient would be NaN.
+
+
+@dataclass(frozen=True)
+class _Term:
+    plan: Plan
+    old_log_probs: Sequence[float]
+    advantage: float
+    value_target: float
+
+
+class PolicyLoss(LossModule):
+    """PPO's clipped objective (Schulman et al., 2017), clipped at each draw of a reply.
+
+    A draw is a sampled token, or the choice among admissible actions, and takes its turn's
+    ``advantage``. Terms are summed over a reply's draws and averaged over turns, so on-policy this
+    is the policy gradient. Ratios are taken to ``old_log_probs`` where the batch has them, as
+    after :class:`TurnVTrace`, and otherwise to the log-probs that the reply was drawn with.
+
+    Calling the module returns ``loss_objective``, ``loss_critic``, ``loss_entropy`` and
+    ``loss_kl``, to be summed, and these figures: the ``entropy`` and ``kl_approx`` of a reply, and
+    the ``clip_fraction`` of draws. :meth:`backward` gives the same gradient in bounded memory.
+
+    Args:
+        lm: the model.
+        critic: if given, it is trained on ``value_target``, in the same pass.
+        clip_epsilon: how far from 1 a ratio may move before its gradient stops.
+        entropy_coeff: weighs the exact entropy of each draw.
+        kl_coeff: weighs the exact KL to the policy as it is when this loss is made.
+        critic_coeff: weighs the critic's squared error.
+
+    Attributes:
+        critic_only: while set, the loss trains the critic's head and leaves the policy as it is.
+
+    Examples:
+        >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> critic = Critic(lm)
+        >>> batch = TurnGAE(critic)(BabyAIEnv("GoToObj").rollout(2, Agent(lm, think=False)))
+        >>> losses = PolicyLoss(lm, critic=critic)(batch)
+        >>> (losses["loss_objective"] + losses["loss_critic"]).backward()
+    """
+
+    @dataclass
+    class _AcceptedKeys:
+        """The entries that the loss reads. Rename them with ``set_keys``."""
+
+        observation: NestedKey = "observation"
+        action: NestedKey = "action"
+        advantage: NestedKey = "advantage"
+        value_target: NestedKey = "value_target"
+        old_log_probs: NestedKey = "old_log_probs"
+
+    default_keys = _AcceptedKeys
+    out_keys = _LOSSES + _FIGURES
+
+    def __init__(
+        self,
+        lm: LanguageModel,
+        *,
+        critic: Critic | None = None,
+        clip_epsilon: float = 0.2,
+        entropy_coeff: float = 0.0,
+        kl_coeff: float = 0.0,
+        critic_coeff: float = 0.5,
+    ) -> None:
+        super().__init__()
+        check_range("clip_epsilon", clip_epsilon, 0)
+        check_range("entropy_coeff", entropy_coeff, 0)
+        check_range("kl_coeff", kl_coeff, 0)
+        check_range("critic_coeff", critic_coeff, 0)
+        if critic is not None and critic.lm is not lm:
+            raise ActPRMError("the critic must sit on the policy's own model")
+        self.lm, self.critic, self.critic_only = lm, critic, False
+        self.clip_epsilon, self.critic_coeff = clip_epsilon, critic_coeff
+        self.entropy_coeff, self.kl_coeff = entropy_coeff, kl_coeff
+        self._reference = lm.snapshot() if kl_coeff > 0 else None
+
+    @property
+    def functional(self) -> bool:
+        return False
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        keys = self.tensor_keys
+        critic = [] if self.critic is None else [keys.value_target]
+        return [keys.observation, keys.action, keys.advantage, *critic]
+
+    def _forward_value_estimator_keys(self, **kwargs: Any) -> None:
+        """Advantages are estimated beforehand, on the whole batch."""
+
+    def _numbers(self, batch: TensorDictBase, key: NestedKey) -> list[float]:
+        if (numbers := batch.get(key, None)) is None:
+            raise ActPRMError(f"the batch has no {key!r}; pass it through TurnGAE or TurnVTrace")
+        if not numbers.isfinite().all():
+            raise ActPRMError(f"{key!r} is not finite; check the env's rewards")
+        return numbers.reshape(-1).tolist()
+
+    def _terms(self, batch: TensorDictBase) -> list[_Term]:
+        keys, critic = self.tensor_keys, self.critic
+        if self.critic_only and critic is None:
+            raise ActPRMError("critic_only needs a critic")
+        replies = get_objects(batch, keys.action)
+        olds = [reply.log_probs for reply in replies]
+        if batch.get(keys.old_log_probs, None) is not None:
+            olds = [old.values for old in get_objects(batch, keys.old_log_probs)]
+        advantages = self._numbers(batch, keys.advantage)
+        targets = [0.0] * len(olds) if critic is None else self._numbers(batch, keys.value_target)
+        terms = []
+        for row, state in enumerate(get_objects(batch, keys.observation)):
+            if not state.messages:
+                continue
+            plan = Plan() if self.critic_only else plan_draws(self.lm.chat, state, replies[row])
+            if 0 in (plan.temperature, *(span.sampling.temperature for span in plan.written)):
+                raise ActPRMError("a reply drawn at temperature 0 has no policy gradient")
+            plan = plan if critic is None else replace(plan, state=critic.span(state))
+            old = () if self.critic_only else olds[row]
+            terms.append(_Term(plan, old, advantages[row], targets[row]))
+        if not terms:
+            raise ActPRMError("the batch has no turn to train on")
+        return terms
+
+    def _sums(self, terms: Sequence[_Term]) -> Tensor:
+        """The ``out_keys``, summed over these turns."""
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.critic_only):
+            reference = None if self.critic_only else self._reference
+            found = read_draws(self.lm, [t.plan for t in terms], reference=reference, entropy=True)
+        new, entropy, kl = (
+            torch.cat([getattr(draws, name) for draws in found])
+            for name in ("log_probs", "entropy", "kl")
+        )
+        old = new.new_tensor([value for term in terms for value in term.old_log_probs])
+        advantage = new.new_tensor([t.advantage for t in terms for _ in t.old_log_probs])
+        log_ratio = (new - old).clamp(max=_LARGEST_LOG_RATIO)
+        ratio = log_ratio.exp()
+        clipped = ratio.clamp(1 - self.clip_epsilon, 1 + self.clip_epsilon)
+        entropy = entropy.sum() if self.entropy_coeff else entropy.detach().sum()
+        return torch.stack(
+            [
+                -torch.minimum(ratio * advantage, clipped * advantage).sum(),
+                self.critic_coeff * self._squared_error(terms, found),
+                -self.entropy_coeff * entropy,
+                self.kl_coeff * kl.sum(),
+                entropy.detach(),
+                (ratio - 1 - log_ratio).detach().sum(),
+                (ratio != clipped).sum(),
+            ]
+        )
+
+    def _squared_error(self, terms: Sequence[_Term], found: Sequence[Draws]) -> Tensor:
+        if self.critic is None:
+            return torch.zeros((), device=self.lm.model.device)
+        values = self.critic.value(torch.stack([d.state for d in found if d.state is not None]))
+        return (values - values.new_tensor([term.value_target for term in terms])).square().sum()
+
+    def _output(self, sums: Tensor, terms: Sequence[_Term]) -> TensorDictBase:
+        draws = max(1, sum(len(term.old_log_probs) for term in terms))
+        output = TensorDict(dict(zip(self.out_keys, sums / len(terms), strict=True)))
+        output["clip_fraction"] = sums[-1] / draws
+        return output.update(output.select(*_FIGURES).detach())
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        terms = self._terms(tensordict)
+        return self._output(self._sums(terms), terms)
+
+    def backward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Add the batch's gradient to the model, one tree at a time, and return the losses."""
+        terms = self._terms(tensordict)
+        total = torch.zeros(len(self.out_keys), device=self.lm.model.device)
+        for indices in split_plans(self.lm, [term.plan for term in terms]):
+            sums = self._sums([terms[index] for index in indices])
+            (sums[: len(_LOSSES)].sum() / len(terms)).backward()
+            total += sums.detach()
+        return self._output(total, terms)

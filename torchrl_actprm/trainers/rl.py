@@ -1,0 +1,158 @@
+"""The online RL loop."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from tensordict import TensorDictBase
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.collectors import episode_statistics, make_collector
+from torchrl_actprm.data.files import PathLike
+from torchrl_actprm.envs import get_objects, make_env
+from torchrl_actprm.envs.world import WorldEnv
+from torchrl_actprm.lm import LanguageModel
+from torchrl_actprm.modules import Agent, Critic
+from torchrl_actprm.objectives import GroupAdvantage, PolicyLoss, TurnGAE, TurnVTrace
+from torchrl_actprm.settings import EVAL_TEMPERATURE, RLSettings
+from torchrl_actprm.trainers.metrics import rl_metrics
+from torchrl_actprm.trainers.monitor import Monitor
+from torchrl_actprm.trainers.optimizer import Optimizer, default_learning_rate
+from torchrl_actprm.trainers.run import Run
+from torchrl_actprm.trainers.validation import live_metrics
+
+_Estimator = Callable[[TensorDictBase], TensorDictBase | None]
+_MOST_VALIDATION_ROWS = 32
+_SHUTDOWN_SECONDS = 3  # An asynchronous worker would finish a batch that nobody wants.
+
+
+def _estimator(critic: Critic | None, settings: RLSettings) -> _Estimator:
+    gamma, normalize = settings.gamma, settings.normalize
+    if critic is None:
+        return GroupAdvantage(rollouts=settings.rollouts, gamma=gamma, normalize=normalize)
+    if settings.estimator == "gae":
+        return TurnGAE(critic, gamma=gamma, lmbda=settings.lmbda, normalize=normalize)
+    clips = {"rho_thresh": settings.rho_thresh, "c_thresh": settings.c_thresh}
+    return TurnVTrace(critic, gamma=gamma, normalize=normalize, **clips)
+
+
+def _estimated(
+    batches: Iterable[TensorDictBase], estimate: _Estimator
+) -> Iterator[tuple[TensorDictBase, TensorDictBase]]:
+    """Flat turns with their advantages, and the episodes that ended since the last such turns."""
+    ended = []
+    for batch in batches:
+        ended.append(episode_statistics(batch))
+        if (turns := estimate(batch)) is not None:
+            yield turns.reshape(-1), torch.cat(ended)
+            ended = []
+
+
+def minibatches(
+    turns: TensorDictBase, settings: RLSettings, generator: torch.Generator
+) -> Iterator[TensorDictBase]:
+    """Shuffles fragments of episodes and not turns, whose shared prefixes would be torn apart."""
+    done = turns["next", "done"][:, 0]
+    fragment = done.cumsum(0) - done.long()
+    for _ in range(settings.epochs):
+        places = torch.randperm(int(fragment[-1]) + 1, generator=generator)
+        order = places[fragment].argsort(stable=True)
+        for indices in order.tensor_split(math.ceil(len(turns) / settings.minibatch_size)):
+            yield turns[indices]
+
+
+def _learn(
+    agent: Agent, critic: Critic | None, env: WorldEnv, settings: RLSettings, monitor: Monitor
+) -> None:
+    """Collect, estimate, loss, step."""
+    loss = PolicyLoss(
+        agent.lm,
+        critic=critic,
+        clip_epsilon=settings.clip_epsilon,
+        entropy_coeff=settings.entropy_coeff,
+        kl_coeff=settings.kl_coeff,
+        critic_coeff=settings.critic_coeff,
+    )
+    optimizer = Optimizer(agent.lm, critic, settings)
+    generator = torch.Generator().manual_seed(settings.seed)
+    threads = torch.get_num_threads()
+    collector = make_collector(
+        env,
+        agent,
+        frames_per_batch=settings.frames_per_batch,
+        workers=settings.workers,
+        asynchronous=settings.asynchronous,
+        max_lag=settings.max_lag,
+    )
+    try:
+        batches = _estimated(collector, _estimator(critic, settings))
+        for update, (turns, episodes) in enumerate(batches):
+            loss.critic_only = update < settings.critic_warmup
+            steps = []
+            for minibatch in minibatches(turns, settings, generator):
+                steps.append(loss.backward(minibatch).set("grad_norm", optimizer.step()))
+            optimizer.decay()
+            if settings.asynchronous:
+                collector.update_policy_weights_()
+            monitor.trained(rl_metrics(turns, episodes, torch.stack(steps).mean(0)))
+            if monitor.finished:
+                break
+    finally:
+        collector.shutdown(timeout=_SHUTDOWN_SECONDS)
+        torch.set_num_threads(threads)
+
+
+def train_rl(
+    lm: LanguageModel,
+    env: str | Callable[..., WorldEnv],
+    out: PathLike,
+    *,
+    settings: RLSettings | None = None,
+    critic: Critic | None = None,
+    progress: bool = False,
+) -> Run:
+    """Improve ``lm`` in place by playing a live env, and leave a run folder.
+
+    Args:
+        lm: the model.
+        env: a name such as ``"babyai:GoToObj"``, or a function that makes the env from the
+            keywords ``num_envs``, ``rollouts``, ``split``, ``max_turns``, ``max_episodes`` and
+            ``seed``.
+        out: a new or empty folder.
+        settings: how to train.
+        critic: one to go on training. By default, a new one.
+        progress: whether to show progress on stderr.
+    """
+    settings = RLSettings() if settings is None else settings
+    if settings.learning_rate is None:
+        settings = replace(settings, learning_rate=default_learning_rate(lm))
+    if settings.estimator != "group":
+        critic = Critic(lm) if critic is None else critic
+    elif critic is not None:
+        raise ActPRMError("the group estimator has no use for a critic; leave it out")
+    maker = partial(make_env, env) if isinstance(env, str) else env
+    make = partial(maker, max_turns=settings.max_turns)
+    agent = partial(Agent, lm, think=settings.think, decoding=settings.decoding)
+
+    def validate(updates: int) -> dict[str, float]:
+        count = settings.eval_episodes
+        rows = min(count, _MOST_VALIDATION_ROWS)
+        tasks = make(num_envs=rows, rollouts=1, split="validation", max_episodes=count, seed=0)
+        return live_metrics(agent(temperature=EVAL_TEMPERATURE), tasks)
+
+    world = make(
+        num_envs=settings.num_envs,
+        rollouts=settings.rollouts,
+        split="train",
+        max_episodes=None,
+        seed=settings.seed,
+    )
+    first = get_objects(world.reset(), "observation")[0]
+    data = {"env": world.name, "tools": bool(first.tools)}
+    run = Run.create(out, settings, kind="rl", model=lm.describe(), data=data)
+    with Monitor(run, lm, settings, validate, critic=critic, show=progress).watching() as monitor:
+        explorer = agent(temperature=settings.temperature, seed=settings.seed)
+        _learn(explorer, critic, world, settings, monitor)
+    return run
