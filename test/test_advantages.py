@@ -251,6 +251,20 @@ def test_the_group_baseline_waits_for_whole_groups(turns, gamma):
     toy.assert_close(found["advantage"][:, 0], torch.tensor(expected))
 
 
+def test_groups_are_gathered_and_only_scaled():
+    env = BabyAIEnv("GoToObjS4", num_envs=2, rollouts=3, max_turns=5)
+    batches = toy.take(make_collector(env, UniformPolicy(), frames_per_batch=6), 16)
+    plain, scaled = (
+        next(filter(lambda turns: turns is not None, map(estimate, batches)))["advantage"]
+        for estimate in (
+            GroupAdvantage(rollouts=3, min_turns=50, normalize=n) for n in (False, True)
+        )
+    )
+    assert len(plain) >= 50
+    assert plain.mean() < -0.01
+    toy.assert_close(scaled, plain / plain.square().mean().sqrt())
+
+
 @pytest.mark.parametrize(
     ("env", "collector", "order", "cause"),
     [

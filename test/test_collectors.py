@@ -1,8 +1,11 @@
 """Workers, their weights and lag, and episode statistics."""
 
+import os
+import subprocess
+import sys
 import time
 from collections import Counter
-from types import SimpleNamespace
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ import toy
 from hypothesis import given
 from hypothesis import strategies as st
 from torchrl.collectors import MultiSyncCollector
+from torchrl.envs import StepCounter, TransformedEnv
 
 import tiny
 from torchrl_actprm import ActPRMError
@@ -96,9 +100,7 @@ def test_the_gate_keeps_its_bound_and_never_shuts_everyone_out(workers, slack, t
         began[seat], received = received, received + 1
 
 
-def test_a_worker_whose_batch_was_dropped_stops_and_does_not_hang(monkeypatch):
-    learner = SimpleNamespace(is_alive=lambda: True)
-    monkeypatch.setattr("multiprocessing.parent_process", lambda: learner)
+def test_a_worker_whose_batch_was_dropped_stops_and_does_not_hang():
     gate, seen = Gate(1, 1), []
     gate.admit(0, seen.append, "batch")
     assert seen == ["batch"]
@@ -143,11 +145,66 @@ def test_the_stale_batches_of_stock_buffers_are_caught(lm):
         ({"set_truncated": False}, "leave out set_truncated"),
         ({"use_buffers": True}, "stale"),
         ({"max_frames_per_traj": 3}, "max_turns"),
+        ({"device": "cpu"}, "leave out device"),
     ],
 )
 def test_unsafe_options_are_refused(options, cause):
     with pytest.raises(ActPRMError, match=cause):
         make_collector(toy.env(), UniformPolicy(), frames_per_batch=8, **options)
+
+
+def test_a_limit_that_the_env_does_not_know_of_is_refused():
+    with pytest.raises(ActPRMError, match="max_turns"):
+        make_collector(
+            TransformedEnv(toy.env(), StepCounter(3)), UniformPolicy(), frames_per_batch=8
+        )
+    counter = StepCounter()
+    collector = make_collector(
+        TransformedEnv(toy.env(), counter), UniformPolicy(), frames_per_batch=8
+    )
+    counter.max_steps = 1
+    with pytest.raises(ActPRMError, match="without the env's knowing"):
+        toy.take(collector, 1)
+
+
+SCRIPT = """
+import time, tiny, toy
+from torchrl_actprm.collectors import make_collector
+from torchrl_actprm.modules import Agent
+if {condition}:
+    agent = Agent(tiny.language_model(), think=False)
+    options = dict(frames_per_batch=256, workers=1, asynchronous=True)
+    collector = make_collector(toy.env(num_envs=64), agent, **options)
+    next(iter(collector))
+    while collector.queue_out.empty():
+        time.sleep(0.05)
+    print("a batch waits", flush=True)
+    time.sleep(600)
+"""
+
+
+def start_script(folder, condition):
+    (script := folder / "learner.py").write_text(SCRIPT.format(condition=condition))
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen([sys.executable, script], env=env, text=True, **pipes)
+
+
+def test_a_worker_ends_with_a_killed_learner(tmp_path):
+    with start_script(tmp_path, "__name__ == '__main__'") as learner:
+        assert any(line == "a batch waits\n" for line in learner.stdout)
+        learner.kill()
+        learner.communicate(timeout=60)  # The pipe stays open for as long as any worker lives.
+
+
+def test_a_worker_that_dies_at_its_start_is_reported(tmp_path):
+    with start_script(tmp_path, "True") as learner:
+        try:
+            said, _ = learner.communicate(timeout=240)
+        finally:
+            learner.kill()
+    assert "if __name__ == '__main__'" in said
+    assert "failed to initialize" in said
 
 
 def test_an_expert_cannot_follow_an_env_into_a_worker():

@@ -10,6 +10,7 @@ import toy
 import tiny
 from torchrl_actprm import ActPRMError
 from torchrl_actprm.collectors import make_collector
+from torchrl_actprm.data import Message
 from torchrl_actprm.envs import get_objects
 from torchrl_actprm.modules import Agent, Critic
 from torchrl_actprm.objectives import PolicyLoss, TurnGAE, TurnVTrace
@@ -105,6 +106,21 @@ def test_the_critic_costs_no_token_and_the_next_state_only_its_own(lm):
         loss(batch)
         costs.append(count.computed)
     assert costs[1] == costs[2] < costs[0] < 1.5 * costs[1]
+
+
+def test_admissible_actions_count_towards_a_trees_size():
+    class Menu(toy.Corridor):
+        def reset(self, seed):
+            many = tuple(Message("assistant", f"{letter} is the way") for letter in "abcdefghijkl")
+            return replace(super().reset(seed), admissible=many)
+
+    lm = tiny.language_model(tree_tokens=400)
+    batch = TurnGAE(toy.critic(lm))(toy.env(Menu, num_envs=16).rollout(1, Agent(lm, think=False)))
+    count, totals = lm.tokens["training"], []
+    lm.register_forward_hook(lambda *_: totals.append(count.computed))
+    count.computed = 0
+    PolicyLoss(lm).backward(batch)
+    assert 200 < torch.tensor([0, *totals]).diff().max() <= 400
 
 
 def lever_gradients(**thresholds):

@@ -86,6 +86,14 @@ def test_warm_up_leaves_the_policy_alone_and_a_run_is_repeatable(tmp_path):
     assert torch.equal(weights("c", updates=2, critic_warmup=1), trained)
 
 
+def test_turns_that_wait_for_their_group_are_logged_as_lagging(lm, tmp_path):
+    sizes = {"num_envs": 2, "group_size": 2, "turns_per_update": 4, "eval_episodes": 1}
+    settings = RLSettings(estimator="group", updates=5, think=False, learning_rate=0.01, **sizes)
+    run = train_rl(lm, toy.maker(toy.Corridor), tmp_path, settings=settings)
+    assert min(curve(run, "train/turns")) >= 4
+    assert max(curve(run, "train/policy_lag_max")) >= 1
+
+
 def test_minibatches_hold_each_turn_once_an_epoch_and_keep_fragments_together():
     (batch,) = toy.take(make_collector(toy.env(), UniformPolicy(), frames_per_batch=22), 1)
     turns = batch.reshape(-1).set("index", torch.arange(22))

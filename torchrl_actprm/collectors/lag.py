@@ -8,13 +8,19 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torch import nn
+from torch import Tensor, nn
 from torchrl.collectors import Collector
 
 from torchrl_actprm.collectors.weights import language_models
-from torchrl_actprm.envs.flags import check_batch
+from torchrl_actprm.envs.flags import check_batch, check_cuts
 
 _POLL_SECONDS = 0.005
+
+
+def lag(drawn: Tensor, versions: set[int]) -> Tensor:
+    """How many of the learner's versions are newer than each one that a reply was drawn with."""
+    seen = drawn.new_tensor(sorted(versions))
+    return len(seen) - torch.searchsorted(seen, drawn.contiguous(), right=True)
 
 
 class Gate:
@@ -57,14 +63,12 @@ class Gate:
             raise RuntimeError(
                 "a batch was lost because the running collector was reset or iterated over again"
             )
-        learner = multiprocessing.parent_process()
-        while learner is not None and learner.is_alive():
+        while True:
             with self._lock:
                 if self._try_to_pass(seat):
                     self._has_passed = True
                     return
             time.sleep(_POLL_SECONDS)
-        raise SystemExit("the learner's process has ended")
 
     def received(self) -> None:
         """In the learner: a batch has left the queue."""
@@ -87,9 +91,8 @@ class Reception:
         if self._gate is not None:
             self._gate.received()
         check_batch(batch)
+        check_cuts(batch)
         if self._models and (drawn := batch.get("weight_version", None)) is not None:
             self._versions.add(self._models[0].version)
-            seen = torch.tensor(sorted(self._versions), device=drawn.device)
-            older = torch.searchsorted(seen, drawn.contiguous(), right=True)
-            batch.set("policy_lag", len(seen) - older)
+            batch.set("policy_lag", lag(drawn, self._versions))
         return batch if self._then is None else self._then(batch)

@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
+from torchrl.envs import StepCounter
 
 from torchrl_actprm._errors import ActPRMError, check_range
 from torchrl_actprm.collectors.lag import Gate, Reception
 from torchrl_actprm.collectors.weights import TrainableWeights
+from torchrl_actprm.collectors.workers import copies, threads
 from torchrl_actprm.envs.base import TextEnv
 from torchrl_actprm.modules.baselines import ExpertPolicy
 
@@ -23,20 +24,11 @@ _UNSAFE = {
     "trajs_per_batch": "fragments would be taken for episodes",
     "collector_class": "workers run the stock one",
     "replay_buffer": "batches would go unchecked; extend the buffer with them yourself",
-}
-
-
-def _shard(env: TextEnv, index: int, count: int) -> TextEnv:
-    env.shard(index, count)
-    return env
-
-
-def _threads(workers: int, *, asynchronous: bool) -> dict[str, int]:
-    """Synchronous workers rest while the learner works, so it keeps all its threads."""
-    total = torch.get_num_threads()
-    each = max(1, total // (workers + asynchronous))
-    learner = max(1, total - workers * each) if asynchronous else total
-    return {"num_threads": learner, "num_sub_threads": each}
+    "compact_obs": "the critic needs the next observation",
+} | dict.fromkeys(
+    ("device", "env_device", "policy_device", "storing_device"),
+    "batches stay on the CPU, and the model runs on its own device",
+)
 
 
 def make_collector(
@@ -64,7 +56,8 @@ def make_collector(
         workers: processes that collect. With 0 it is a ``Collector`` of ``[rows, time]`` batches,
             and otherwise a ``MultiSyncCollector`` of ``[workers, rows, time]`` batches.
         asynchronous: makes it a ``MultiAsyncCollector``, whose workers go on while the learner
-            works. Each batch is one worker's ``[rows, time]``. Iterate over it only once.
+            works. Each batch is one worker's ``[rows, time]``. Iterate over it once, and after
+            that only shut it down.
         max_lag: the greatest ``policy_lag``, at least ``workers`` and by default twice that. Fast
             workers wait rather than let a slow one pass it, so no batch is dropped.
         postproc: applied to each batch, in this process.
@@ -81,6 +74,8 @@ def make_collector(
     check_range("max_lag", max_lag, workers)
     for name in _UNSAFE.keys() & options.keys():
         raise ActPRMError(f"leave out {name}: {_UNSAFE[name]}")
+    if any(isinstance(m, StepCounter) and m.max_steps is not None for m in env.modules()):
+        raise ActPRMError(f"leave out StepCounter's max_steps: {_UNSAFE['max_frames_per_traj']}")
     rows = env.batch_size.numel() * (1 if asynchronous else max(1, workers))
     if frames_per_batch < 1 or frames_per_batch % rows:
         raise ActPRMError(
@@ -99,16 +94,14 @@ def make_collector(
     if asynchronous:
         gate = Gate(workers, 2 * workers if max_lag is None else max_lag)
         options["collector_class"] = partial(gate.collector)  # A partial takes attributes.
-    return (MultiAsyncCollector if asynchronous else MultiSyncCollector)(
-        [partial(_shard, env, index, workers) for index in range(workers)],
-        # A factory is pickled by value. A policy passed as such would share its memory with the
-        # learner's, and change in the middle of a reply.
-        policy_factory=lambda: policy,
-        weight_sync_schemes={"policy": weights},
-        update_at_each_batch=True,
-        postproc=Reception(policy, postproc, gate),
-        **_threads(workers, asynchronous=asynchronous) | options,
-    )
+    with copies(env, policy, workers) as factories:
+        return (MultiAsyncCollector if asynchronous else MultiSyncCollector)(
+            **factories,
+            weight_sync_schemes={"policy": weights},
+            update_at_each_batch=True,
+            postproc=Reception(policy, postproc, gate),
+            **threads(workers, asynchronous=asynchronous) | options,
+        )
 
 
 def play(env: TextEnv, policy: TensorDictModuleBase) -> Iterator[TensorDictBase]:

@@ -51,3 +51,13 @@ def check_batch(batch: TensorDictBase) -> None:
         own = stamped.new_tensor([reply.log_prob for reply in get_objects(batch, "action")])
         stale = ~torch.isclose(own.view_as(done), stamped[..., 0], atol=1e-4)
         _refuse(stale, f"the reply is not the one that action_log_prob is of; {_BUFFERS}")
+
+
+def check_cuts(batch: TensorDictBase) -> None:
+    """In a batch straight from a collector, only a row's last step may be cut."""
+    cut = batch["next", "done"] & ~batch["next", "episode_end"]
+    _refuse(
+        cut[..., :-1, 0],
+        "something ended an episode without the env's knowing, so that it would never be counted; "
+        "set time limits with the env's max_turns",
+    )

@@ -316,10 +316,13 @@ class LanguageModel(nn.Module):
             scores = score_spans(spans, [features], [engine.head], self._vocab_size)
         return [score.log_probs for score in scores]
 
-    def split(self, spans: Sequence[Span]) -> list[list[int]]:
-        """Indices of the spans, in microbatches of about ``tree_tokens`` that share the most."""
+    def split(self, spans: Sequence[Span], *, extra: Sequence[int] = ()) -> list[list[int]]:
+        """Indices of the spans, in microbatches of about ``tree_tokens`` that share the most.
+
+        ``extra`` has, for each span, the tokens of any side branches that will go with it.
+        """
         if self.shares_prefixes:
-            return tree.split([span.inputs for span in spans], self.tree_tokens)
+            return tree.split([span.inputs for span in spans], self.tree_tokens, extra)
         return [[index] for index in range(len(spans))]
 
     def forward(

@@ -148,4 +148,6 @@ def read_draws(
 
 def split_plans(lm: LanguageModel, plans: Sequence[Plan]) -> list[list[int]]:
     """Indices of the plans, in groups whose trees fit the model's budget. A plan stays whole."""
-    return lm.split([max(plan.spans, key=lambda span: len(span.inputs)) for plan in plans])
+    trunks = [max(plan.spans, key=lambda span: len(span.inputs)) for plan in plans]
+    extra = [sum(len(option.targets) - 1 for option in plan.options) for plan in plans]
+    return lm.split(trunks, extra=extra)

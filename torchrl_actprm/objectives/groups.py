@@ -10,7 +10,6 @@ from tensordict import TensorDictBase
 
 from torchrl_actprm._errors import ActPRMError, check_range
 from torchrl_actprm.envs.flags import check_batch
-from torchrl_actprm.objectives.advantages import standardised
 
 _Play = tuple[int, int]  # An episode's id, and the rollout.
 
@@ -20,11 +19,12 @@ class GroupAdvantage:
 
     Call it on every batch, in order, from an env that plays each task ``rollouts`` times. It
     returns the turns of the groups that ended, flat and with their ``advantage``, or ``None`` if
-    none did. With no critic nothing is bootstrapped: an episode has no rewards past a turn limit.
+    there are too few yet. With no critic nothing is bootstrapped: a turn limit ends the rewards.
 
     Args:
         rollouts: the size of a group.
         gamma: discounts the rewards to the episode's start.
+        min_turns: whole groups are held back until they have this many turns.
         normalize: whether to scale the returned advantages to unit size.
 
     Examples:
@@ -33,25 +33,28 @@ class GroupAdvantage:
         torch.Size([2, 1])
     """
 
-    def __init__(self, *, rollouts: int, gamma: float = 1.0, normalize: bool = False) -> None:
+    def __init__(
+        self, *, rollouts: int, gamma: float = 1.0, min_turns: int = 1, normalize: bool = False
+    ) -> None:
         check_range("rollouts", rollouts, 2)
         check_range("gamma", gamma, 0, 1)
-        self.rollouts, self.gamma, self.normalize = rollouts, gamma, normalize
+        check_range("min_turns", min_turns, 1)
+        self.rollouts, self.gamma = rollouts, gamma
+        self.min_turns, self.normalize = min_turns, normalize
+        self._whole: list[TensorDictBase] = []
         self._playing: dict[int, tuple[_Play, list[TensorDictBase]]] = {}
         self._ended: defaultdict[int, dict[int, TensorDictBase]] = defaultdict(dict)
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase | None:
         check_batch(batch)
-        whole = []
         for frame in batch.reshape(-1).unbind(0):
             if frame["episode"] >= 0 and (group := self._add(frame)) is not None:
-                whole += self._credit(group)
-        if not whole:
+                self._whole += self._credit(group)
+        if sum(map(len, self._whole)) < self.min_turns:
             return None
-        turns = torch.cat(whole)
-        if self.normalize:
-            ones = torch.ones_like(turns["advantage"])
-            turns["advantage"] = standardised(turns["advantage"], ones)
+        turns, self._whole = torch.cat(self._whole), []
+        if self.normalize:  # Centring again, over turns, would reward a group that always failed.
+            turns["advantage"] /= turns["advantage"].square().mean().sqrt() + 1e-6
         return turns
 
     def _add(self, frame: TensorDictBase) -> list[TensorDictBase] | None:

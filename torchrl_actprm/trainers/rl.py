@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.collectors import episode_statistics, make_collector
+from torchrl_actprm.collectors.lag import lag
 from torchrl_actprm.data.files import PathLike
 from torchrl_actprm.envs import get_objects, make_env
 from torchrl_actprm.envs.world import WorldEnv
@@ -31,7 +32,8 @@ _SHUTDOWN_SECONDS = 3  # An asynchronous worker would finish a batch that nobody
 def _estimator(critic: Critic | None, settings: RLSettings) -> _Estimator:
     gamma, normalize = settings.gamma, settings.normalize
     if critic is None:
-        return GroupAdvantage(rollouts=settings.rollouts, gamma=gamma, normalize=normalize)
+        sizes = {"rollouts": settings.rollouts, "min_turns": settings.turns_per_update}
+        return GroupAdvantage(gamma=gamma, normalize=normalize, **sizes)
     if settings.estimator == "gae":
         return TurnGAE(critic, gamma=gamma, lmbda=settings.lmbda, normalize=normalize)
     clips = {"rho_thresh": settings.rho_thresh, "c_thresh": settings.c_thresh}
@@ -77,7 +79,7 @@ def _learn(
     )
     optimizer = Optimizer(agent.lm, critic, settings)
     generator = torch.Generator().manual_seed(settings.seed)
-    threads = torch.get_num_threads()
+    threads, versions = torch.get_num_threads(), set()
     collector = make_collector(
         env,
         agent,
@@ -89,6 +91,8 @@ def _learn(
     try:
         batches = _estimated(collector, _estimator(critic, settings))
         for update, (turns, episodes) in enumerate(batches):
+            versions.add(agent.lm.version)  # Turns age further while they wait for their group.
+            turns["policy_lag"] = lag(turns["weight_version"], versions)
             loss.critic_only = update < settings.critic_warmup
             steps = []
             for minibatch in minibatches(turns, settings, generator):
