@@ -203,7 +203,7 @@ def test_the_example_lowers_its_loss(model_folder, monkeypatch, capsys):
     ("name", "first", "second"),
     [
         ("02_online_rl_with_gae", "won 0 of 0 episodes, 4 truncations", "8 truncations"),
-        ("03_async_rl_with_vtrace", "lag 0, rho 1.00 to 1.00", "lag 1"),
+        ("03_async_rl_with_vtrace", "lag 0, rho 1.00 to 1.00", "won 0 of 4 episodes"),
     ],
 )
 def test_the_rl_examples(model_folder, name, first, second):

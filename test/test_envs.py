@@ -129,7 +129,7 @@ def test_bad_use_is_refused():
         BabyAIEnv(max_turns=0)
     with pytest.raises(ActPRMError, match="try GoToObj"):
         make_env("babyai:GotoObj")
-    with pytest.raises(ActPRMError, match="multiple of the env's 2 rows"):
+    with pytest.raises(ActPRMError, match="multiple of the batch's 2 rows"):
         make_collector(BabyAIEnv(num_envs=2), UniformPolicy(), frames_per_batch=3)
     env = LogReplayEnv(LOGS, rollouts=2)
     with pytest.raises(ActPRMError, match="reset together"):

@@ -274,7 +274,7 @@ def scalar_returns(lm, groups, gamma):
 @pytest.mark.parametrize("turns", [1, 2, 3, 5, 7])
 def test_the_nobandit_preset_matches_a_scalar_version_for_any_batch_size(lm, turns):
     settings = ActPRMSettings.from_preset("nobandit", num_thoughts=3)
-    groups = whole_groups(rollout_batches(lm, turns), make_weights(settings))
+    groups = whole_groups(rollout_batches(lm, turns), make_weights(None, settings))
     returns = torch.tensor(scalar_returns(lm, groups, gamma=1))
     torch.testing.assert_close(groups["return"][..., 0], returns, rtol=1e-4, atol=0)
     wanted = 0
