@@ -187,3 +187,13 @@ def test_tau_bench(tmp_path):
     write_logs(episodes, tmp_path / "out.jsonl")
     written = [json.loads(line)["messages"] for line in (tmp_path / "out.jsonl").open()]
     assert written == [record["traj"] for record in json.loads(TAU.read_text())]
+
+
+def test_a_whole_number_may_have_a_point(tmp_path):
+    path = tmp_path / "logs.jsonl"
+    path.write_text('{"format_version": 1.0, "id": 3.0, "task_id": 7.0, "messages": []}')
+    (episode,) = read_logs(path)
+    assert repr((episode.id, episode.task_id)) == "(3, 7)"
+    path.write_text('{"task_id": 7.5, "messages": []}')
+    with pytest.raises(ActPRMError, match=r"'task_id' should be a whole number, but is 7\.5"):
+        read_logs(path)

@@ -34,7 +34,12 @@ def expect(value: Any, what: str, *types: type) -> Any:
 
 def _take(record: dict[str, Any], key: str, *types: type) -> Any:
     """Remove an optional field from the record, and return it or ``None``."""
-    return expect(record.pop(key, None), repr(key), *types, type(None))
+    value = record.pop(key, None)
+    if isinstance(value, float) and int in types and float not in types:
+        if not value.is_integer():
+            raise ActPRMError(f"{key!r} should be a whole number, but is {value}")
+        value = int(value)  # Data frames write 7 as 7.0 once a column has a gap.
+    return expect(value, repr(key), *types, type(None))
 
 
 def _parse_call(record: Any) -> ToolCall:

@@ -131,7 +131,7 @@ class PlainEngine:
         size = sum(len(span.inputs) for span in spans)
         hidden: list[Tensor] = []
         watching = self._model.get_output_embeddings().register_forward_pre_hook(
-            lambda _, inputs: hidden.append(inputs[0][0, -keep:])
+            lambda _, inputs: hidden.append(inputs[0][0])
         )
         with watching, recomputing(self._model, torch.is_grad_enabled() and size > budget):
             for span in spans:
@@ -139,6 +139,7 @@ class PlainEngine:
                 logits.append(
                     self._run(span.inputs, keep, tokens, use_cache=False).logits[0, -keep:]
                 )
+                hidden[-1] = hidden[-1][-keep:]
                 rows.append(range(start, start := start + keep))
         return Features(torch.cat(logits), torch.cat(hidden), rows)
 

@@ -52,7 +52,8 @@ class GroupAdvantage:
                 self._whole += self._credit(group)
         if sum(map(len, self._whole)) < self.min_turns:
             return None
-        turns, self._whole = torch.cat(self._whole), []
+        turns: TensorDictBase = torch.cat(self._whole)
+        self._whole = []
         if self.normalize:  # Centring again, over turns, would reward a group that always failed.
             turns["advantage"] /= turns["advantage"].square().mean().sqrt() + 1e-6
         return turns

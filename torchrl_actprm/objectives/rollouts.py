@@ -128,7 +128,7 @@ class AdvantageWeights:
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         _check_groups(batch, self.rollouts)
         groups = self.estimator(batch).split(self.rollouts)
-        steps = torch.stack([step for group in groups for step in group.unbind(1)])
+        steps: TensorDictBase = torch.stack([step for group in groups for step in group.unbind(1)])
         log_reward, penalty, no_thought = (steps[key][..., 0] for key in SCORE_KEYS)
         figures = group_figures(log_reward - penalty, log_reward, no_thought)
         steps.update({k: v.expand(steps.shape)[..., None].clone() for k, v in figures.items()})
