@@ -7,14 +7,14 @@ import torch
 
 import tiny
 from torchrl_actprm.data import Conversation, Message
-from torchrl_actprm.envs import get_objects
-from torchrl_actprm.envs.world import Outcome, WorldEnv
+from torchrl_actprm.envs import WorldEnv, get_objects
 from torchrl_actprm.modules import Critic
+from torchrl_actprm.worlds import Outcome, World
 
 ACTIONS = (Message("assistant", "left"), Message("assistant", "right"))
 
 
-class Corridor:
+class Corridor(World):
     """Task k ends after ``k % 6 + 1`` turns. Its rewards differ by task, turn and action."""
 
     def reset(self, seed):
@@ -29,7 +29,7 @@ class Corridor:
         return Outcome(observation=seen, reward=reward, terminated=over, success=over and right)
 
 
-class Lever:
+class Lever(World):
     """One turn, in which ``right`` wins."""
 
     def reset(self, seed):
@@ -40,7 +40,7 @@ class Lever:
         return Outcome(observation="over", reward=float(won), terminated=True, success=won)
 
 
-class Endless:
+class Endless(World):
     """Pays 1 a turn for ever, and always looks the same."""
 
     def reset(self, seed):
@@ -52,8 +52,8 @@ class Endless:
 
 
 def env(world=Corridor, **options):
-    defaults = {"num_envs": 2, "split": "train", "max_turns": 4, "max_episodes": None, "seed": 0}
-    return WorldEnv(world, name=world.__name__, **defaults | options)
+    defaults = {"num_envs": 2, "max_turns": 4, "parallel": "none"}
+    return WorldEnv(world, **defaults | options)
 
 
 def maker(world):

@@ -12,6 +12,7 @@ import typer
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._progress import note
 from torchrl_actprm.data import Context
+from torchrl_actprm.worlds.moves import ActionForm
 
 if TYPE_CHECKING:
     from torchrl_actprm.lm import LanguageModel
@@ -21,7 +22,13 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Given = dict[str, Any]
 
 Logs = Annotated[Path, typer.Argument(help="Canonical JSONL, or tau-bench results.")]
-Env = Annotated[str, typer.Argument(help="A live env, such as babyai:GoToObj.")]
+Env = Annotated[
+    str,
+    typer.Argument(
+        help="babyai:LEVEL, textworld:CHALLENGE, textworld:FOLDER, alfworld:FOLDER, crafter, "
+        "crafter:GOAL or package.module:factory. Options follow as ,NAME=VALUE."
+    ),
+]
 OutFile = Annotated[Path, typer.Option(help="The JSONL file to write.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace that file if it exists.")]
 Model = Annotated[str | None, typer.Option(help="A hub name or a model folder.")]
@@ -39,13 +46,11 @@ LoraRank = Annotated[
     int | None, typer.Option(min=0, help="0 trains all weights. [default: 16, or the run's]")
 ]
 TreeTokens = Annotated[int, typer.Option(min=1, help="Tokens a microbatch. Lower saves memory.")]
-ActionForm = Literal["commands", "tools"]
 RunActions = Annotated[
     ActionForm | None,
-    typer.Option(help="The form that actions take. [default: the run's, or commands]"),
-]
-SplitFlag = Annotated[
-    Literal["train", "validation", "test"], typer.Option(help="Whose tasks to play.")
+    typer.Option(
+        help="The form of BabyAI's and Crafter's actions. [default: the run's, or commands]"
+    ),
 ]
 
 
@@ -99,10 +104,13 @@ def open_run(model: str | None, from_run: Path | None) -> "Run | None":
     return None if from_run is None else Run(from_run)
 
 
-def action_form(given: ActionForm | None, run: "Run | None") -> ActionForm:
+def action_form(env: str, given: ActionForm | None, run: "Run | None") -> Given:
+    """The env's option for the form of its actions, if one was given or the run had tools."""
+    from torchrl_actprm.envs.registry import action_options
+
     if given is not None:
-        return given
-    return "tools" if run is not None and run.record["data"]["tools"] else "commands"
+        return {"actions": given}
+    return action_options(env, tools=run is not None and run.record["data"]["tools"])
 
 
 def way_of_acting(run: "Run | None") -> Given:

@@ -10,21 +10,29 @@ from torchrl_actprm.cli import options
 from torchrl_actprm.data import successful, write_logs
 from torchrl_actprm.data.files import check_writable
 from torchrl_actprm.settings import EVAL_TEMPERATURE
+from torchrl_actprm.worlds.base import Split
 
 if TYPE_CHECKING:
     from torchrl_actprm.trainers import Evaluation
+
+_EPISODES = 100
 
 
 def collect(
     env: options.Env,
     *,
     out: options.OutFile,
-    episodes: options.Episodes = 100,
-    actions: Annotated[
-        options.ActionForm, typer.Option(help="The form that actions take.")
-    ] = "commands",
-    split: options.SplitFlag = "train",
+    episodes: Annotated[
+        int | None,
+        typer.Option(min=1, help="Tasks to try. [default: 100, or fewer if the split has fewer]"),
+    ] = None,
+    actions: options.RunActions = None,
+    split: Annotated[Split, typer.Option(help="Whose tasks to play.")] = "train",
     max_turns: options.MaxTurns = None,
+    all_episodes: Annotated[
+        bool, typer.Option("--all-episodes", help="Keep those that the expert did not win, too.")
+    ] = False,
+    num_envs: options.NumEnvs = 16,
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -34,18 +42,16 @@ def collect(
     from torchrl_actprm.envs import make_env
     from torchrl_actprm.trainers import collect_logs
 
-    world = make_env(
-        env,
-        num_envs=min(episodes, 16),
-        actions=actions,
-        split=split,
-        max_turns=max_turns,
-        max_episodes=episodes,
-        seed=seed,
-    )
-    logs = collect_logs(world, progress=True)
+    setup = {"split": split, "max_turns": max_turns, "seed": seed}
+    world = make_env(env, num_envs=num_envs, **setup, **options.action_form(env, actions, None))
+    if episodes is None:
+        episodes = _EPISODES if world.tasks is None else min(_EPISODES, len(world.tasks))
+    world.max_episodes = episodes
+    if not (logs := collect_logs(world, all_episodes=all_episodes, progress=True)):
+        raise ActPRMError(f"the expert won none of {episodes} tasks, so {out} was not written")
     write_logs(logs, out, overwrite=overwrite)
-    print(f"Wrote {len(logs)} episodes to {out}; {len(successful(logs))} succeeded.")
+    skipped = f"; skipped {episodes - len(logs)}" if len(logs) < episodes else ""
+    print(f"Wrote {len(logs)} episodes to {out}; {len(successful(logs))} succeeded{skipped}.")
 
 
 def describe(result: "Evaluation") -> str:
@@ -53,6 +59,8 @@ def describe(result: "Evaluation") -> str:
     return (
         f"won {result.successes} of {result.episodes} ({result.success_rate:.0%}, 95% interval "
         f"{low:.0%} to {high:.0%}), {result.invalid_action_rate:.0%} invalid actions"
+        + (f", {result.faults} lost to faults" if result.faults else "")
+        + ("" if result.score is None else f", score {result.score:.1f}")
     )
 
 
@@ -66,7 +74,10 @@ def evaluate(
     random: Annotated[
         bool, typer.Option("--random", help="Play random admissible actions.")
     ] = False,
-    episodes: options.Episodes = 100,
+    episodes: Annotated[
+        int | None,
+        typer.Option(min=1, help="How many to play. [default: each listed task once, or 100]"),
+    ] = None,
     max_turns: options.MaxTurns = None,
     decoding: Annotated[
         Literal["auto", "free", "admissible"] | None,
@@ -81,7 +92,13 @@ def evaluate(
         float, typer.Option(min=0, help="At 0, take the likeliest.")
     ] = EVAL_TEMPERATURE,
     actions: options.RunActions = None,
-    split: options.SplitFlag = "test",
+    split: Annotated[
+        Split | None,
+        typer.Option(
+            help="Whose tasks to play. [default: test; without --from, all of a folder of games "
+            "that has no splits]"
+        ),
+    ] = None,
     num_envs: options.NumEnvs = 32,
     seed: options.Seed = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
@@ -92,13 +109,16 @@ def evaluate(
         raise ActPRMError("give exactly one of --from RUN, --model, --expert and --random")
 
     from torchrl_actprm import trainers
-    from torchrl_actprm.envs import make_env
+    from torchrl_actprm.envs.registry import is_unsplit, make_env
     from torchrl_actprm.modules import Agent, ExpertPolicy, UniformPolicy
 
     run = options.open_run(model, from_run)
-    actions = options.action_form(actions, run)
-    setup = {"actions": actions, "split": split, "max_turns": max_turns, "seed": seed}
-    world = make_env(env, num_envs=min(num_envs, episodes), max_episodes=episodes, **setup)
+    setup = {"split": split or "test", "max_turns": max_turns, "seed": seed}
+    setup |= options.action_form(env, actions, run)
+    if split is None and run is None and is_unsplit(env):
+        setup["split"] = "all"
+    world = make_env(env, num_envs=num_envs, **setup)
+    world.max_episodes = episodes or (_EPISODES if world.tasks is None else len(world.tasks))
     how: dict[str, Any]
     if expert or random:
         policy = ExpertPolicy(world) if expert else UniformPolicy(seed=seed)
@@ -114,5 +134,6 @@ def evaluate(
     record = (
         {k: v for k, v in vars(result).items() if k != "transcripts"} | how | {"env": env} | setup
     )
-    line = f"{env}, {split} tasks: {describe(result)}; decoding: {record['decoding']}"
-    print(json.dumps(record) if as_json else line)
+    lines = [f"{env}, {setup['split']} tasks: {describe(result)}; decoding: {record['decoding']}"]
+    lines += [f"  {rate:4.0%}  {goal}" for goal, rate in result.goals.items()]
+    print(json.dumps(record) if as_json else "\n".join(lines))

@@ -32,11 +32,11 @@ def rl(
 
     start = options.open_run(model, from_run)
     settings = RLSettings(**options.way_of_acting(start) | changes)
-    make = partial(make_env, actions=options.action_form(actions, start))
-    make(env).close()
+    make = partial(make_env, env, **options.action_form(env, actions, start))
+    make(split="validation").close()
     lm = options.load_trainee(model, start, loading, settings.seed, lora_rank, tree_tokens)
     critic = None
     if start is not None and settings.estimator != "group" and start.has_critic_for(env):
         (critic := Critic(lm)).load(start.best)
-    run = train_rl(lm, partial(make, env), out, settings=settings, critic=critic, progress=True)
+    run = train_rl(lm, make, out, settings=settings, critic=critic, progress=True)
     print_summary(run)

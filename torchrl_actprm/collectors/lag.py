@@ -11,6 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.collectors import Collector
 
+from torchrl_actprm.collectors.late import LateTurns
 from torchrl_actprm.collectors.weights import language_models
 from torchrl_actprm.envs.flags import check_batch, check_cuts
 
@@ -86,11 +87,12 @@ class Reception:
     ) -> None:
         self._models, self._then, self._gate = language_models(policy), then, gate
         self._versions: set[int] = set()
+        self._late = LateTurns()
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         if self._gate is not None:
             self._gate.received()
-        check_batch(batch)
+        check_batch(batch := self._late(batch))
         check_cuts(batch)
         if self._models and (drawn := batch.get("weight_version", None)) is not None:
             self._versions.add(self._models[0].version)

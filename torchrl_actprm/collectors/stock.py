@@ -57,9 +57,10 @@ def make_collector(
             and otherwise a ``MultiSyncCollector`` of ``[workers, rows, time]`` batches.
         asynchronous: makes it a ``MultiAsyncCollector``, whose workers go on while the learner
             works. Each batch is one worker's ``[rows, time]``. Iterate over it once, and after
-            that only shut it down.
+            that only shut it down. Rows do not wait for a slow world, so some frames may be idle.
         max_lag: the greatest ``policy_lag``, at least ``workers`` and by default twice that. Fast
-            workers wait rather than let a slow one pass it, so no batch is dropped.
+            workers wait rather than let a slow one pass it, so no batch is dropped. Only a turn
+            that its world answers in a later batch can be older.
         postproc: applied to each batch, in this process.
         options: go to the collector.
 
@@ -94,7 +95,7 @@ def make_collector(
     if asynchronous:
         gate = Gate(workers, 2 * workers if max_lag is None else max_lag)
         options["collector_class"] = partial(gate.collector)  # A partial takes attributes.
-    with copies(env, policy, workers) as factories:
+    with copies(env, policy, workers, lockstep=not asynchronous) as factories:
         return (MultiAsyncCollector if asynchronous else MultiSyncCollector)(
             **factories,
             weight_sync_schemes={"policy": weights},
@@ -105,12 +106,14 @@ def make_collector(
 
 
 def play(env: TextEnv, policy: TensorDictModuleBase) -> Iterator[TensorDictBase]:
-    """Turn by turn, the steps of the rows in play, until the env has nothing left to deal."""
-    collector = make_collector(env, policy, frames_per_batch=env.batch_size.numel())
+    """Turns as their worlds answer, until the env has nothing left to deal. It is then closed."""
+    env.lockstep = False
     try:
-        for batch in collector:
-            yield batch[:, 0][batch["episode"][:, 0, 0] >= 0]
+        for batch in make_collector(env, policy, frames_per_batch=env.batch_size.numel()):
+            if (playing := batch["episode"][:, 0, 0] >= 0).any():
+                yield batch[:, 0][playing]
             if env.exhausted:
                 return
     finally:
-        collector.shutdown()
+        env.lockstep = True
+        env.close(raise_if_closed=False)

@@ -69,6 +69,9 @@ class TrainableWeights(NoWeightSyncScheme):
             raise ActPRMError("call update_policy_weights_() without arguments")
         versions = [lm.version for lm in language_models(self._policy)]
         with self._slots(self._policy) as slots:
+            same = self._sent.value and self._versions[:] == versions
+            if same and all(torch.equal(tensor.cpu(), place) for tensor, place in slots):
+                return  # Taking them up again would cost each worker its cache.
             for tensor, place in slots:
                 place.copy_(tensor)
             self._versions[:] = versions

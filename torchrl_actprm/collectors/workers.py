@@ -28,15 +28,18 @@ def _load(path: Path) -> Any:
     return torch.load(path, weights_only=False)
 
 
-def _start_env(path: Path, index: int, count: int) -> TextEnv:
+def _start_env(path: Path, index: int, count: int, *, lockstep: bool) -> TextEnv:
     threading.Thread(target=_end_with_learner, daemon=True).start()
     env = _load(path)
     env.shard(index, count)
+    env.lockstep = lockstep
     return env
 
 
 @contextmanager
-def copies(env: TextEnv, policy: nn.Module, workers: int) -> Iterator[dict[str, Any]]:
+def copies(
+    env: TextEnv, policy: nn.Module, workers: int, *, lockstep: bool
+) -> Iterator[dict[str, Any]]:
     """A collector's arguments that give each worker its own env and policy. Start it in the block.
 
     They go through a private folder. A policy passed as such would share its memory with the
@@ -47,8 +50,9 @@ def copies(env: TextEnv, policy: nn.Module, workers: int) -> Iterator[dict[str, 
         env_path, policy_path = Path(folder, "env"), Path(folder, "policy")
         torch.save(env, env_path, pickle_module=cloudpickle)
         torch.save(policy, policy_path, pickle_module=cloudpickle)
+        start = partial(_start_env, env_path, count=workers, lockstep=lockstep)
         yield {
-            "create_env_fn": [partial(_start_env, env_path, n, workers) for n in range(workers)],
+            "create_env_fn": [partial(start, index) for index in range(workers)],
             "policy_factory": partial(_load, policy_path),
         }
 

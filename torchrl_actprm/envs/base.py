@@ -4,6 +4,7 @@ Episodes are dealt in one order that depends on the seed alone, and none is skip
 reset before its first step keeps its episode. Each rollout of an episode goes to the next free row.
 """
 
+import random
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -38,10 +39,16 @@ class Row:
     truncated: bool = False
     success: bool = False
     invalid: bool = False
+    fault: bool = False
+    waiting: bool = False
 
     @property
     def ended(self) -> bool:
         return self.terminated or self.truncated
+
+    @property
+    def episode_end(self) -> bool:
+        return self.ended and not self.fault
 
     def without_outcome(self) -> "Row":
         return Row(self.observation, self.episode, self.rollout, self.turn, self.episode_return)
@@ -69,6 +76,8 @@ class TextEnv(EnvBase):
     """
 
     batch_locked = True
+    # If not, a row whose world is slow looks idle until it answers. ``LateTurns`` mends the batch.
+    lockstep = True
     _flags: tuple[str, ...] = ()  # The fields of Row that a subclass also observes.
 
     def __init__(
@@ -89,6 +98,7 @@ class TextEnv(EnvBase):
         self.rollouts, self.max_turns, self.max_episodes = rollouts, max_turns, max_episodes
         self._rows = [Row()] * size
         self._shard = (0, 1)
+        self._order: tuple[int | None, list[int]] = (None, [])
         self._set_seed(seed)
         counter = Unbounded((size, 1), dtype=torch.int64)
         flag = Categorical(2, (size, 1), dtype=torch.bool)
@@ -111,7 +121,25 @@ class TextEnv(EnvBase):
 
     @abstractmethod
     def _advance(self, index: int, row: Row, reply: Reply, tensordict: TensorDictBase) -> Row:
-        """The row after ``reply``, with its new observation and the step's outcome."""
+        """Take ``reply``. A row that has the outcome at once goes through ``_concluded``."""
+
+    def _settle(self, started: Sequence[int], *, stepping: bool) -> None:
+        """Bring ``_rows`` up to date, if beginning or advancing these only set work going."""
+
+    def _concluded(self, row: Row) -> Row:
+        out_of_turns = row.truncated or row.turn == self.max_turns
+        return replace(
+            row,
+            episode_return=row.episode_return + row.reward,
+            truncated=out_of_turns and not row.terminated,
+        )
+
+    def _shuffled(self, episode: int, size: int) -> int:
+        """An episode's place in a list that each pass takes in a new order."""
+        epoch, position = divmod(episode, size)
+        if self._order[0] != (seed := derive_seed(self._seed, "order", epoch)):
+            self._order = seed, random.Random(seed).sample(range(size), size)
+        return self._order[1][position]
 
     @property
     def exhausted(self) -> bool:
@@ -132,10 +160,15 @@ class TextEnv(EnvBase):
         mask = None if tensordict is None else tensordict.get("_reset", None)
         wanted = [True] * len(self._rows) if mask is None else mask.reshape(-1).tolist()
         self._check_reset(wanted)
-        for index, row in enumerate(self._rows):
-            if wanted[index] and (self._reseeded or row.episode == IDLE or row.turn > 0):
-                self._rows[index] = self._deal(index)
+        started = [
+            index
+            for index, row in enumerate(self._rows)
+            if wanted[index] and (self._reseeded or row.episode == IDLE or row.turn > 0)
+        ]
+        for index in started:
+            self._rows[index] = self._deal(index)
         self._reseeded = False
+        self._settle(started, stepping=False)
         return self._observe(self._rows)
 
     def _check_reset(self, wanted: Sequence[bool]) -> None:
@@ -155,29 +188,22 @@ class TextEnv(EnvBase):
         return Row(self._begin(index, upcoming[0]), *upcoming)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        rows = list(self._rows)
-        for index, reply in enumerate(get_objects(tensordict, "action")):
-            row = rows[index]
-            if row.episode == IDLE:
-                continue
-            if not isinstance(reply, Reply):
+        replies = get_objects(tensordict, "action")
+        acting = {i: r for i, r in enumerate(self._rows) if r.episode != IDLE and not r.waiting}
+        for index, row in acting.items():
+            if not isinstance(reply := replies[index], Reply):
                 raise ActPRMError(f"an action must be a Reply, not {type(reply).__name__}")
             if row.ended:
                 raise ActPRMError(f"the episode in row {index} has ended; reset it first")
+        for index, row in acting.items():
             row = replace(row.without_outcome(), turn=row.turn + 1)
-            row = self._advance(index, row, reply, tensordict)
-            out_of_turns = row.truncated or row.turn == self.max_turns
-            rows[index] = replace(
-                row,
-                episode_return=row.episode_return + row.reward,
-                truncated=out_of_turns and not row.terminated,
-            )
-        self._rows = rows
-        return self._observe(rows).set(
-            "reward", _column([row.reward for row in rows], torch.float32)
-        )
+            self._rows[index] = self._advance(index, row, replies[index], tensordict)
+        self._settle(list(acting), stepping=True)
+        rewards = _column([row.reward for row in self._rows], torch.float32)
+        return self._observe(self._rows).set("reward", rewards)
 
     def _observe(self, rows: Sequence[Row]) -> TensorDictBase:
+        rows = [Row() if row.waiting else row for row in rows]
         counters = {
             "episode": [row.episode for row in rows],
             "episode_id": [derive_seed(self._seed, row.episode) for row in rows],
@@ -186,8 +212,8 @@ class TextEnv(EnvBase):
             "row_id": [derive_seed(self._seed, *self._shard, index) for index in range(len(rows))],
             "turn": [row.turn for row in rows],
         }
-        fields = {"episode_end": "ended", "done": "ended"}
-        fields |= {name: name for name in ("terminated", "truncated", *self._flags)}
+        fields = {name: name for name in ("episode_end", "terminated", "truncated", *self._flags)}
+        fields["done"] = "ended"
         return TensorDict(
             {key: _column(values, torch.int64) for key, values in counters.items()}
             | {k: _column([getattr(r, f) for r in rows], torch.bool) for k, f in fields.items()}

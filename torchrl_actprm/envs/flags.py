@@ -1,6 +1,6 @@
 """What must hold of a batch before returns are computed along it.
 
-Each of these faults would otherwise give advantages that are wrong and look right.
+Each of these mistakes would otherwise give advantages that are wrong and look right.
 """
 
 import torch
@@ -14,9 +14,26 @@ from torchrl_actprm.envs.base import IDLE
 _BUFFERS = "collect with make_collector, or with use_buffers=False"
 
 
-def _refuse(faults: Tensor, cause: str) -> None:
-    if faults.any():
-        raise ActPRMError(f"at frame {faults.nonzero()[0].tolist()} of the batch, {cause}")
+def _refuse(wrong: Tensor, cause: str) -> None:
+    if wrong.any():
+        raise ActPRMError(f"at frame {wrong.nonzero()[0].tolist()} of the batch, {cause}")
+
+
+def faults(batch: TensorDictBase) -> Tensor:
+    """The frames at which a world failed, so that the action has no outcome."""
+    return batch.get(("next", "fault"), torch.zeros(*batch.shape, 1, dtype=torch.bool))
+
+
+def learnable(batch: TensorDictBase) -> Tensor:
+    """The frames that hold a turn and its outcome."""
+    return (batch["episode"] != IDLE) & ~faults(batch)
+
+
+def continues(batch: TensorDictBase) -> Tensor:
+    """For each frame but the last in time, whether the next frame is its episode's next turn."""
+    keys = ("episode_id", "rollout", "turn")
+    following = torch.cat([batch["next", key] for key in keys], -1)[..., :-1, :]
+    return (following == torch.cat([batch[key] for key in keys], -1)[..., 1:, :]).all(-1)
 
 
 def check_batch(batch: TensorDictBase) -> None:
@@ -38,12 +55,9 @@ def check_batch(batch: TensorDictBase) -> None:
     _refuse(terminated & ~ended, "a step is terminated although its episode did not end")
     _refuse(ended & ~done, "an episode ended without being done")
 
-    keys = ("episode_id", "rollout", "turn")
-    following = torch.cat([batch["next", key] for key in keys], -1)[..., :-1, :]
-    found = torch.cat([batch[key] for key in keys], -1)[..., 1:, :]
     goes_on = (~done & (batch["episode"][..., 0] != IDLE))[..., :-1]
     _refuse(
-        goes_on & (following != found).any(-1),
+        goes_on & ~continues(batch),
         "a step is not done, but the next frame is not its next turn; keep time last, collect "
         "with set_truncated=True, and shuffle only after estimating advantages",
     )
@@ -54,10 +68,10 @@ def check_batch(batch: TensorDictBase) -> None:
 
 
 def check_cuts(batch: TensorDictBase) -> None:
-    """In a batch straight from a collector, only a row's last step may be cut."""
-    cut = batch["next", "done"] & ~batch["next", "episode_end"]
+    """In a batch straight from a collector, only a row's last turn may be cut."""
+    cut = batch["next", "done"] & ~batch["next", "episode_end"] & learnable(batch)
     _refuse(
-        cut[..., :-1, 0],
+        cut[..., :-1, 0] & (batch["episode"][..., 1:, 0] != IDLE),
         "something ended an episode without the env's knowing, so that it would never be counted; "
         "set time limits with the env's max_turns",
     )

@@ -1,20 +1,103 @@
-"""Live envs by name."""
+"""Live envs by name: ``WORLD[:ARGUMENT][,OPTION=VALUE...]``."""
 
+import importlib
+import inspect
+import json
+import os
+import re
+import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.envs.babyai import BabyAIEnv
 from torchrl_actprm.envs.world import WorldEnv
+
+_WORLDS = {
+    "babyai": ("BabyAIWorld", "babyai:LEVEL"),
+    "textworld": ("TextWorld", "textworld:CHALLENGE or textworld:FOLDER"),
+    "alfworld": ("ALFWorld", "alfworld:FOLDER"),
+    "crafter": ("CrafterWorld", "crafter[:GOAL]"),
+}
+_FORMS = ", ".join(form for _, form in _WORLDS.values()) + " or package.module:factory"
+_ENV_OPTIONS = set(inspect.signature(WorldEnv.__init__).parameters) - {"self", "make_world"}
+
+
+def _value(text: str) -> Any:
+    """JSON where it is that, and otherwise text."""
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except json.JSONDecodeError:
+        return text
+
+
+def _parse(name: str) -> tuple[str, str, dict[str, Any]]:
+    head, *pairs = re.split(r",(?=\w+=)", name)
+    world, _, argument = head.partition(":")
+    options = (pair.split("=", 1) for pair in pairs)
+    return world, argument, {key: _value(text) for key, text in options}
+
+
+def _users_factory(module: str, path: str, name: str) -> Callable[..., object]:
+    if not path.isidentifier() or not module or module.startswith("."):
+        raise ActPRMError(f"there is no env {name!r}; use {_FORMS}")
+    if os.getcwd() not in sys.path:  # An installed command does not look there by itself.
+        sys.path.append(os.getcwd())
+    try:
+        imported = importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        raise ActPRMError(
+            f"there is no env {name!r}, as no module is {module}; use {_FORMS}"
+        ) from error
+    factory = getattr(imported, path, None)
+    if not callable(factory):
+        raise ActPRMError(f"the module {module} has no function or class {path}")
+    return factory
+
+
+def _resolve(name: str, options: dict[str, Any]) -> tuple[Callable[[], object], dict[str, Any]]:
+    """What makes the world, and the options that are the env's own."""
+    world, argument, named = _parse(name)
+    for key in named.keys() & options.keys():
+        raise ActPRMError(f"leave {key} out of the env's name: it is set by a flag or keyword")
+    options = options | named
+    own = {key: options.pop(key) for key in _ENV_OPTIONS & options.keys()}
+    if world in _WORLDS:
+        module = importlib.import_module(f"torchrl_actprm.worlds.{world}")
+        factory, arguments = getattr(module, _WORLDS[world][0]), [argument] * bool(argument)
+    else:
+        factory, arguments = _users_factory(world, argument, name), []
+    try:
+        inspect.signature(factory).bind(*arguments, **options)
+    except TypeError as error:
+        form = f"; use {_WORLDS[world][1]}" if world in _WORLDS and not options else ""
+        raise ActPRMError(f"cannot make the env {name!r}: {error}{form}") from error
+    return partial(factory, *arguments, **options), own
+
+
+def is_unsplit(name: str) -> bool:
+    """Whether an env's games came without splits of their own."""
+    return _parse(name)[0] in _WORLDS and getattr(_resolve(name, {})[0](), "unsplit", False)
+
+
+def action_options(name: str, *, tools: bool) -> dict[str, str]:
+    """What makes an env take its actions as tools, if they are wanted and it has a choice."""
+    world, _, options = _parse(name)
+    choice = world in ("babyai", "crafter") and "actions" not in options
+    return {"actions": "tools"} if tools and choice else {}
 
 
 def make_env(name: str, **options: Any) -> WorldEnv:
-    """The env that the command line calls ``name``. The options go to its class.
+    """The env that the command line calls ``name``.
+
+    Options may be keywords or part of the name, as in ``"textworld:coin_collector,level=10"``.
+    Those of :class:`WorldEnv` go to it, and the others to the world or the user's factory.
 
     Examples:
         >>> make_env("babyai:GoToObj", num_envs=4, split="test").batch_size
         torch.Size([4])
     """
-    world, _, level = name.partition(":")
-    if world != "babyai" or not level:
-        raise ActPRMError(f"there is no env {name!r}; use babyai:LEVEL, such as babyai:GoToObj")
-    return BabyAIEnv(level, **options)
+    make_world, own = _resolve(name, options)
+    return WorldEnv(make_world, name=own.pop("name", name), **own)

@@ -1,6 +1,5 @@
 """Logs as an env: the logged action is always taken, and the policy supplies its thought."""
 
-import random
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,7 +7,6 @@ from tensordict import TensorDictBase
 from torchrl.data import NonTensor
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm._tensordicts import stack_objects
 from torchrl_actprm.data.conversation import Conversation, Episode, Message
 from torchrl_actprm.data.reply import NO_ACTION, Candidates, Reply
@@ -90,7 +88,6 @@ class LogReplayEnv(TextEnv):
                 kind = "tool call" if calls_only else "action"
                 raise ActPRMError(f"episode number {number} has no {kind} to replay; leave it out")
         self._shuffle = shuffle
-        self._order: tuple[int | None, list[int]] = (None, [])
         self._playing = [self._logs[0]] * self.batch_size[0]
         spec = self.observation_spec.clone()
         spec["logged_action"] = NonTensor(self.batch_size, example_data=NO_ACTION)
@@ -104,12 +101,8 @@ class LogReplayEnv(TextEnv):
                 raise ActPRMError("the rollouts of one episode must be reset together")
 
     def _begin(self, index: int, episode: int) -> Conversation:
-        epoch, position = divmod(episode, len(self._logs))
-        if self._shuffle:
-            if self._order[0] != (seed := derive_seed(self._seed, "order", epoch)):
-                size = len(self._logs)
-                self._order = seed, random.Random(seed).sample(range(size), size)
-            position = self._order[1][position]
+        size = len(self._logs)
+        position = self._shuffled(episode, size) if self._shuffle else episode % size
         messages, steps, tools = self._playing[index] = self._logs[position]
         return Conversation(messages[: steps[0]], tools=tools)
 
@@ -118,7 +111,7 @@ class LogReplayEnv(TextEnv):
         last = row.turn == len(steps)
         action, *results = messages[steps[row.turn - 1] : None if last else steps[row.turn]]
         rewards = tensordict.get("chosen_reward", None)
-        return replace(
+        row = replace(
             row,
             observation=row.observation.extended(
                 replace(action, thought=reply.message.thought), *results
@@ -126,6 +119,7 @@ class LogReplayEnv(TextEnv):
             reward=0.0 if rewards is None else float(rewards[index]),
             terminated=last,
         )
+        return self._concluded(row)
 
     def _observe(self, rows: Sequence[Row]) -> TensorDictBase:
         actions = [

@@ -1,98 +1,238 @@
-"""A live env from a *world*: one game at a time in plain Python, which knows no TensorDict."""
+"""A live env: one world a row, each in its own thread or process if that helps.
 
-from collections.abc import Callable
+Every episode that is dealt ends in one frame, with ``episode_end`` or else with ``fault``.
+"""
+
+import math
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol, get_args
+from typing import Any
 
 from tensordict import TensorDictBase
 
-from torchrl_actprm._errors import check_choice, check_range
+from torchrl_actprm._errors import ActPRMError, ActPRMWarning, check_choice, check_range
 from torchrl_actprm.data.conversation import Conversation, Message
 from torchrl_actprm.data.reply import NO_ACTION, Reply
 from torchrl_actprm.envs.base import IDLE, Row, TextEnv
+from torchrl_actprm.worlds.base import SPLITS, Outcome, Parallel, Split
+from torchrl_actprm.worlds.gym import as_world
+from torchrl_actprm.worlds.hosts import Fault
+from torchrl_actprm.worlds.seat import Seat
 
-Split = Literal["train", "validation", "test"]
 _EPISODES_A_SEED = 2**32
+_FAULTS_A_ROW = 8
 
 
-@dataclass(frozen=True, kw_only=True)
-class Outcome:
-    """What an action led to."""
+@dataclass
+class _Play:
+    """What an env knows of a row's world."""
 
-    observation: str
-    reward: float = 0.0
-    terminated: bool = False
-    truncated: bool = False
-    success: bool = False
-    invalid: bool = False
+    seat: Seat
+    pending: Future[tuple[Any, Any]] | None = None
+    action: Message | None = None  # None while the pending call is a reset.
+    advice: Message | None = None
+    fault: Fault | None = None  # It ends the episode at the row's next step.
 
 
-class World(Protocol):
-    def reset(self, seed: int) -> Conversation:
-        """Start the task that ``seed`` names."""
-
-    def step(self, action: Message) -> Outcome:
-        """Take an action. An invalid one must change nothing."""
-
-    def expert(self) -> Message:
-        """What an expert would do now."""
+def _after(row: Row, action: Message, outcome: Outcome) -> Row:
+    calls = tuple(
+        replace(call, id=f"call_{row.turn}_{number}") if call.id is None else call
+        for number, call in enumerate(action.tool_calls)
+    )
+    seen, count = outcome.observation, max(1, len(calls))
+    texts = (seen,) * count if isinstance(seen, str) else seen
+    if not isinstance(texts, tuple) or [isinstance(t, str) for t in texts] != [True] * count:
+        raise ActPRMError(f"an observation must be a text, or a tuple of one a call, not {seen!r}")
+    if not math.isfinite(outcome.reward):
+        raise ActPRMError(f"a world's reward must be finite, not {outcome.reward}")
+    results = [Message("tool", t, tool_call_id=c.id) for c, t in zip(calls, texts, strict=False)]
+    observation = row.observation.extended(
+        replace(action, tool_calls=calls), *(results or [Message("user", texts[0])])
+    )
+    if outcome.admissible is not None:
+        observation = replace(observation, admissible=outcome.admissible)
+    flags = ("terminated", "truncated", "success", "invalid")
+    return replace(
+        row,
+        observation=observation,
+        reward=float(outcome.reward),
+        **{name: bool(getattr(outcome, name)) for name in flags},
+    )
 
 
 class WorldEnv(TextEnv):
-    """One world a row. It adds the flags ``success`` and ``invalid`` to a text env's entries.
+    """A batched env of any ``World``, or of any gymnasium env with text observations and actions.
+
+    Beside the entries of every text env it gives the flags ``success``, ``invalid`` and ``fault``.
+    A world that raises, hangs or dies is replaced, with a warning. Its episode stops on a frame
+    that has ``fault`` and ``truncated``, but not ``episode_end``, and that is never learned from.
+
+    Args:
+        make_world: makes one world.
+        name: for messages and run folders. By default, the world's class name.
+        num_envs: how many episodes are played at once.
+        rollouts: how many times each task is played, for a group baseline. It multiplies the rows.
+        split: which of three disjoint sets the tasks come from, or ``"all"`` of a world's list.
+        max_turns: truncate an episode after this many actions. By default, the world's limit.
+        max_episodes: deal this many episodes, after which rows idle. By default, never stop.
+        seed: decides the tasks, within the split.
+        parallel: ``"threads"``, ``"processes"`` or ``"none"``. By default, the world's choice.
+        timeout: the seconds that a world in a thread or process has for a call, or ``None``.
 
     Attributes:
-        name: what the command line calls it.
+        tasks: the split's tasks, if the world lists them. Each pass deals them in a new order.
+
+    Examples:
+        >>> def task(seed):
+        ...     return ToolTask("Say yes.", tools=[], check=lambda r: r == "yes", solution=["yes"])
+        >>> env = WorldEnv(lambda: ToolWorld(task), num_envs=4, max_episodes=10)
+        >>> evaluate(env, ExpertPolicy(env)).successes
+        10
     """
 
-    _flags = ("success", "invalid")
+    _flags = ("success", "invalid", "fault")
 
     def __init__(
         self,
-        make_world: Callable[[], World],
+        make_world: Callable[[], object],
         *,
-        name: str,
-        num_envs: int,
+        name: str | None = None,
+        num_envs: int = 1,
         rollouts: int = 1,
-        split: Split,
-        max_turns: int | None,
-        max_episodes: int | None,
-        seed: int,
+        split: Split = "train",
+        max_turns: int | None = None,
+        max_episodes: int | None = None,
+        seed: int = 0,
+        parallel: Parallel | None = None,
+        timeout: float | None = 300,
     ) -> None:
         check_choice("split", split, Split)
         check_range("seed", seed, 0)
+        check_range("timeout", timeout, 0.001)
+        world = as_world(make_world())
+        try:
+            tasks = world.tasks(split)
+        finally:
+            world.close()
+        name = type(world).__name__ if name is None else name
+        parallel = world.parallel if parallel is None else parallel
+        check_choice("parallel", parallel, Parallel)
+        if tasks is None and split == "all":
+            raise ActPRMError(f"{name} has no list of tasks; choose one of {', '.join(SPLITS)}")
+        if tasks is not None and not tasks:
+            raise ActPRMError(f"{name} has no task in the split {split!r}")
         super().__init__(
             num_envs=num_envs,
             rollouts=rollouts,
-            max_turns=max_turns,
+            max_turns=world.max_turns if max_turns is None else max_turns,
             max_episodes=max_episodes,
             seed=seed,
         )
-        self.name, self._split = name, split
-        self._worlds = [make_world() for _ in range(num_envs * rollouts)]
+        self.name, self.tasks, self._split = name, tasks, split
+        self._score = type(world).score
+        self._seating = (make_world, parallel, timeout)
+        self._plays: dict[int, _Play] = {}
+        self._goals: dict[tuple[int, int], Mapping[str, bool]] = {}
+        self._advising, self._faults_in_a_row = False, 0
+        self._policy_seconds, self._handed_over = deque([0.0], maxlen=2), time.monotonic()
 
-    def task_seed(self, episode: int) -> int:
-        """The seed of an episode's task. Each split has its own remainder, so none is shared."""
-        splits = get_args(Split)
-        return (self._seed * _EPISODES_A_SEED + episode) * len(splits) + splits.index(self._split)
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no worlds yet, and starts from the first episode."""
+        fresh = {"_plays": {}, "_rows": [Row()] * len(self._rows), "_dealt": 0}
+        return super().__getstate__() | fresh
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        """Close the worlds. Episodes under way are lost, and a reset starts new ones."""
+        for play in self._plays.values():
+            play.seat.close()
+        self._plays, self._rows = {}, [Row()] * len(self._rows)
+        super().close(raise_if_closed=raise_if_closed)
+
+    def task(self, episode: int) -> str | int:
+        """An episode's task. As a seed, it has its split's own remainder, so none is shared."""
+        if self.tasks is not None:
+            return self.tasks[self._shuffled(episode, len(self.tasks))]
+        return (self._seed * _EPISODES_A_SEED + episode) * len(SPLITS) + SPLITS.index(self._split)
 
     def expert_actions(self) -> list[Message]:
-        """What the expert would do now, in each row."""
-        rows = zip(self._worlds, self._rows, strict=True)
-        return [NO_ACTION if row.episode == IDLE else world.expert() for world, row in rows]
+        """What the expert would do now, in each row. From now on, it plans along with each step."""
+        self._advising = True
+        plays = {
+            index: self._plays[index]
+            for index, row in enumerate(self._rows)
+            if row.episode != IDLE and not (row.waiting or row.ended)
+        }
+        unadvised = [play for play in plays.values() if play.advice is None and play.fault is None]
+        for play, asked in [(play, play.seat.submit(("expert",))) for play in unadvised]:
+            self._take_advice(play, asked.result()[0])
+        advice = {index: play.advice for index, play in plays.items()}
+        return [advice.get(index) or NO_ACTION for index in range(len(self._rows))]
+
+    def _take_advice(self, play: _Play, advice: Message | Fault | None) -> None:
+        play.advice, play.fault = (None, advice) if isinstance(advice, Fault) else (advice, None)
 
     def _begin(self, index: int, episode: int) -> Conversation:
-        return self._worlds[index].reset(self.task_seed(episode))
+        if index not in self._plays:
+            self._plays[index] = _Play(Seat(*self._seating))
+        if (play := self._plays[index]).pending is not None:
+            wait([play.pending])
+        play.action = None
+        play.pending = play.seat.submit(("reset", self.task(episode)), advise=self._advising)
+        return Conversation()
 
     def _advance(self, index: int, row: Row, reply: Reply, tensordict: TensorDictBase) -> Row:
-        outcome = self._worlds[index].step(reply.message)
-        calls = tuple(
-            replace(call, id=f"call_{row.turn}_{number}") if call.id is None else call
-            for number, call in enumerate(reply.message.tool_calls)
-        )
-        results = [Message("tool", outcome.observation, tool_call_id=call.id) for call in calls]
-        observation = row.observation.extended(
-            replace(reply.message, tool_calls=calls),
-            *(results or [Message("user", outcome.observation)]),
-        )
-        return replace(row, **{**vars(outcome), "observation": observation})
+        play = self._plays[index]
+        if play.fault is not None:
+            return self._give_up(row, play.fault)
+        advise = self._advising and row.turn != self.max_turns
+        play.action = reply.message
+        play.pending = play.seat.submit(("step", reply.message), advise=advise)
+        return row
+
+    def _settle(self, started: Sequence[int], *, stepping: bool) -> None:
+        pending = {i: p.pending for i, p in self._plays.items() if p.pending is not None}
+        own = [pending[index] for index in started if index in pending]
+        if stepping and started:
+            self._policy_seconds.append(time.monotonic() - self._handed_over)
+        if self.lockstep:
+            wait(own)
+        else:
+            if stepping and len(own) == len(started):
+                wait(pending.values(), return_when=FIRST_COMPLETED)
+            # Waiting longer than a turn of the policy would cost more than another turn does.
+            wait(own, timeout=min(self._policy_seconds))
+        for index in pending if stepping else [index for index in started if index in pending]:
+            if pending[index].done():
+                self._rows[index] = self._receive(self._plays[index], self._rows[index])
+            else:
+                self._rows[index] = replace(self._rows[index], waiting=True)
+        self._handed_over = time.monotonic()
+
+    def _receive(self, play: _Play, row: Row) -> Row:
+        assert play.pending is not None
+        (answer, advice), play.pending = play.pending.result(), None
+        self._take_advice(play, advice)
+        row = replace(row, waiting=False)
+        if isinstance(answer, Fault):
+            self._faults_in_a_row += 1
+            if self._faults_in_a_row >= _FAULTS_A_ROW * len(self._rows):
+                raise ActPRMError(f"{self.name} fails in every episode; lately, {answer.cause}")
+            play.fault = answer
+            return row if play.action is None else self._give_up(row, answer)
+        if play.action is None:
+            if not answer.messages:
+                raise ActPRMError("a world's reset() must return at least one message")
+            return replace(row, observation=answer)
+        self._faults_in_a_row = 0
+        if answer.goals and self.max_episodes is not None:
+            self._goals[row.episode, row.rollout] = answer.goals
+        return self._concluded(_after(row, play.action, answer))
+
+    def _give_up(self, row: Row, fault: Fault) -> Row:
+        where = f"episode {row.episode} (task {self.task(row.episode)}) at turn {row.turn}"
+        warnings.warn(f"{self.name} lost {where}: {fault.cause}", ActPRMWarning, stacklevel=2)
+        return replace(row, truncated=True, fault=True)

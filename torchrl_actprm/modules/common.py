@@ -10,15 +10,25 @@ from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm._tensordicts import get_objects, stack_objects
 from torchrl_actprm.data.conversation import Conversation
 from torchrl_actprm.data.reply import NO_REPLY, Reply, Thought, Tokens, View
+from torchrl_actprm.envs.flags import faults
 from torchrl_actprm.lm.model import LanguageModel
 
 SEED_KEYS = ["episode_id", "turn", "rollout"]
 
 
-def states_in_play(tensordict: TensorDictBase) -> dict[int, Conversation]:
+def states_in_play(
+    tensordict: TensorDictBase, key: NestedKey = "observation"
+) -> dict[int, Conversation]:
     """The observations of the rows that aren't idle, by flat index."""
-    states = enumerate(get_objects(tensordict, "observation"))
-    return {row: state for row, state in states if state.messages}
+    return {row: s for row, s in enumerate(get_objects(tensordict, key)) if s.messages}
+
+
+def states_to_learn(
+    batch: TensorDictBase, key: NestedKey = "observation"
+) -> dict[int, Conversation]:
+    """Those of them at which no world failed."""
+    failed = faults(batch).reshape(-1).tolist()
+    return {row: state for row, state in states_in_play(batch, key).items() if not failed[row]}
 
 
 def step_seeds(tensordict: TensorDictBase, seed: int) -> list[int]:

@@ -67,15 +67,15 @@ class Critic(TensorDictModuleBase):
     @torch.no_grad()
     def assess(self, batch: TensorDictBase, replies: Mapping[int, Plan]) -> dict[int, Tensor]:
         """Write the values and, in the same pass, rescore the draws of these frames."""
-        states = common.states_in_play(batch)
+        states = common.states_to_learn(batch)
         following = {}
         if "next" in batch.keys():  # noqa: SIM118
             ended = batch["next", "terminated"].reshape(-1).tolist()
             after = get_objects(batch, ("next", "observation"))
-            following = {row: after[row] for row in states if not ended[row]}
+            following = {row: self.span(after[row]) for row in states if not ended[row]}
         plans = [replace(replies.get(r, Plan()), state=self.span(s)) for r, s in states.items()]
         planned = {plan.state for plan in plans}
-        leaves = dict.fromkeys(self.span(state) for state in following.values())
+        leaves = dict.fromkeys(following.values())
         plans += [Plan(state=leaf) for leaf in leaves if leaf not in planned]
 
         values, log_probs = {}, {}
@@ -88,7 +88,7 @@ class Critic(TensorDictModuleBase):
         now = {row: [values[plans[index].state]] for index, row in enumerate(states)}
         common.set_numbers(batch, "state_value", now)
         if "next" in batch.keys():  # noqa: SIM118
-            then = {row: [values[self.span(state)]] for row, state in following.items()}
+            then = {row: [values[span]] for row, span in following.items()}
             common.set_numbers(batch, ("next", "state_value"), then)
         return {row: log_probs[index] for index, row in enumerate(states) if row in replies}
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.objectives import LossModule
 
 from torchrl_actprm._errors import ActPRMError, check_choice, check_range
 from torchrl_actprm._tensordicts import get_objects
@@ -17,6 +16,7 @@ from torchrl_actprm.data.worked_examples import WorkedExample, read_examples
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.lm.spans import Span
 from torchrl_actprm.modules.critic import Critic
+from torchrl_actprm.objectives.base import TreeLoss
 
 Views = Literal["state", "hindsight", "both"]
 
@@ -43,7 +43,7 @@ class _Value:
     share: float
 
 
-class ActPRMLoss(LossModule):
+class ActPRMLoss(TreeLoss):
     """``-sum(weight * log p) / logged steps``, over the tokens of every candidate.
 
     Sampled tokens take the ``thought_weight``. The delimiters and the logged action take the
@@ -97,30 +97,18 @@ class ActPRMLoss(LossModule):
         critic: Critic | None = None,
         critic_coeff: float = 0.5,
     ) -> None:
-        super().__init__()
+        super().__init__(lm, critic, kl_coeff=kl_coeff, critic_coeff=critic_coeff)
         check_choice("view", view, Views)
-        check_range("kl_coeff", kl_coeff, 0)
         check_range("max_ratio", max_ratio, 1)
-        check_range("critic_coeff", critic_coeff, 0)
-        if critic is not None and critic.lm is not lm:
-            raise ActPRMError("the critic must sit on the policy's own model")
-        self.critic, self.critic_coeff = critic, critic_coeff
-        self.lm, self.view, self.kl_coeff, self.max_ratio = lm, view, kl_coeff, max_ratio
+        self.view, self.max_ratio = view, max_ratio
         self.examples = read_examples() if examples is None else tuple(examples)
         if kl_coeff > 0:
             lm.keep_base()
 
     @property
-    def functional(self) -> bool:
-        return False
-
-    @property
     def in_keys(self) -> list[NestedKey]:
         keys = vars(self.tensor_keys).items()
         return [key for name, key in keys if name != "value_target" or self.critic is not None]
-
-    def _forward_value_estimator_keys(self, **kwargs: Any) -> None:
-        """There is no value estimator to tell."""
 
     def _views(self, state: Conversation, action: Message) -> Iterator[tuple[View, Tokens, Tokens]]:
         """Each trained view, with what comes before and after a thought in it."""

@@ -13,7 +13,7 @@ from torchrl.objectives.value import GAE, VTrace
 
 from torchrl_actprm._errors import check_range
 from torchrl_actprm._tensordicts import get_objects
-from torchrl_actprm.envs.flags import check_batch
+from torchrl_actprm.envs.flags import check_batch, faults, learnable
 from torchrl_actprm.modules import common
 from torchrl_actprm.modules.critic import Critic
 from torchrl_actprm.modules.draws import plan_draws
@@ -44,8 +44,11 @@ def standardised(advantage: Tensor, weight: Tensor) -> Tensor:
     return (centred / (size + 1e-6)).float()
 
 
-def _in_play(batch: TensorDictBase) -> Tensor:
-    return batch["episode"] >= 0
+def _stock_inputs(batch: TensorDictBase, *keys: str) -> TensorDictBase:
+    """What a stock estimator reads. The turn before a world's fault is cut off from it."""
+    done = batch["next", "done"].clone()
+    done[..., :-1, :] |= faults(batch)[..., 1:, :]
+    return batch.select(*keys, *_READ, *_VALUES).set(("next", "done"), done)
 
 
 class TurnGAE(TensorDictModuleBase):
@@ -83,8 +86,8 @@ class TurnGAE(TensorDictModuleBase):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         check_batch(tensordict)
-        found = self.estimator(self.critic(tensordict).select(*_READ, *_VALUES))
-        live = _in_play(tensordict)
+        found = self.estimator(_stock_inputs(self.critic(tensordict)))
+        live = learnable(tensordict)
         advantage, target = (found[key] * live for key in _ESTIMATES)
         tensordict.exclude("old_log_probs", "rho", inplace=True)  # V-trace's, from an earlier call.
         tensordict.set("advantage", standardised(advantage, live) if self.normalize else advantage)
@@ -167,17 +170,18 @@ class TurnVTrace(TensorDictModuleBase):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         check_batch(tensordict)
         chat, replies = self.critic.lm.chat, get_objects(tensordict, "action")
-        states = common.states_in_play(tensordict)
+        states = common.states_to_learn(tensordict)
         plans = {row: plan_draws(chat, state, replies[row]) for row, state in states.items()}
         rescored = self.critic.assess(tensordict, plans)
         old = {row: OldLogProbs(tuple(draws.tolist())) for row, draws in rescored.items()}
         common.set_objects(tensordict, "old_log_probs", old, OldLogProbs())
 
-        inputs = tensordict.select("action_log_prob", *_READ, *_VALUES)
+        inputs = _stock_inputs(tensordict, "action_log_prob")
+        live = learnable(tensordict)
+        inputs["action_log_prob"] = inputs["action_log_prob"] * live
         common.set_numbers(inputs, "current_log_prob", {r: [sum(o.values)] for r, o in old.items()})
         with set_interaction_type(InteractionType.DETERMINISTIC):
             found = self.estimator(inputs)
-        live = _in_play(tensordict)
         advantage, target = (found[key] * live for key in _ESTIMATES)
         rho = (inputs["current_log_prob"] - inputs["action_log_prob"]).exp()
         if self.normalize:

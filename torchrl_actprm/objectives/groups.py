@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDictBase
 
 from torchrl_actprm._errors import ActPRMError, check_range
-from torchrl_actprm.envs.flags import check_batch
+from torchrl_actprm.envs.flags import check_batch, faults
 
 _Play = tuple[int, int]  # An episode's id, and the rollout.
 
@@ -19,7 +19,8 @@ class GroupAdvantage:
 
     Call it on every batch, in order, from an env that plays each task ``rollouts`` times. It
     returns the turns of the groups that ended, flat and with their ``advantage``, or ``None`` if
-    there are too few yet. With no critic nothing is bootstrapped: a turn limit ends the rewards.
+    there are too few yet. With no critic nothing is bootstrapped: a turn limit ends the rewards. A
+    play whose world failed has no return, and leaves its group.
 
     Args:
         rollouts: the size of a group.
@@ -68,17 +69,19 @@ class GroupAdvantage:
         if frame["rollouts"] != self.rollouts:
             raise ActPRMError(f"the env must play each task with rollouts={self.rollouts}")
         frames.append(frame.clone())  # A collector may write the next batch over this one.
-        if frame["next", "episode_end"]:
+        if frame["next", "episode_end"] or faults(frame):
             self._ended[task][rollout] = torch.stack(self._playing.pop(row)[1])
             if len(self._ended[task]) == self.rollouts:
-                return [episode for _, episode in sorted(self._ended.pop(task).items())]
+                plays = [episode for _, episode in sorted(self._ended.pop(task).items())]
+                whole = [episode for episode in plays if not faults(episode).any()]
+                return whole if len(whole) > 1 else None
         return None
 
     def _credit(self, group: list[TensorDictBase]) -> list[TensorDictBase]:
         returns = torch.stack(
             [(self.gamma ** e["turn"].double() * e["next", "reward"]).sum() for e in group]
         )
-        others = (returns.sum() - returns) / (self.rollouts - 1)
+        others = (returns.sum() - returns) / (len(group) - 1)
         return [
             episode.set("advantage", torch.full((len(episode), 1), advantage))
             for episode, advantage in zip(group, (returns - others).tolist(), strict=True)

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.objectives import LossModule
 
 from torchrl_actprm._errors import ActPRMError, check_range
 from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.lm.model import LanguageModel
+from torchrl_actprm.modules.common import states_to_learn
 from torchrl_actprm.modules.critic import Critic
 from torchrl_actprm.modules.draws import Draws, Plan, plan_draws, read_draws, split_plans
+from torchrl_actprm.objectives.base import TreeLoss
 
 _LOSSES = ["loss_objective", "loss_critic", "loss_entropy", "loss_kl"]
 _FIGURES = ["entropy", "kl_approx", "clip_fraction"]
@@ -28,7 +28,7 @@ class _Term:
     value_target: float
 
 
-class PolicyLoss(LossModule):
+class PolicyLoss(TreeLoss):
     """PPO's clipped objective (Schulman et al., 2017), clipped at each draw of a reply.
 
     A draw is a sampled token, or the choice among admissible actions, and takes its turn's
@@ -82,30 +82,17 @@ class PolicyLoss(LossModule):
         kl_coeff: float = 0.0,
         critic_coeff: float = 0.5,
     ) -> None:
-        super().__init__()
+        super().__init__(lm, critic, kl_coeff=kl_coeff, critic_coeff=critic_coeff)
         check_range("clip_epsilon", clip_epsilon, 0)
         check_range("entropy_coeff", entropy_coeff, 0)
-        check_range("kl_coeff", kl_coeff, 0)
-        check_range("critic_coeff", critic_coeff, 0)
-        if critic is not None and critic.lm is not lm:
-            raise ActPRMError("the critic must sit on the policy's own model")
-        self.lm, self.critic, self.critic_only = lm, critic, False
-        self.clip_epsilon, self.critic_coeff = clip_epsilon, critic_coeff
-        self.entropy_coeff, self.kl_coeff = entropy_coeff, kl_coeff
+        self.clip_epsilon, self.entropy_coeff, self.critic_only = clip_epsilon, entropy_coeff, False
         self._reference = lm.snapshot() if kl_coeff > 0 else None
-
-    @property
-    def functional(self) -> bool:
-        return False
 
     @property
     def in_keys(self) -> list[NestedKey]:
         keys = self.tensor_keys
         critic = [] if self.critic is None else [keys.value_target]
         return [keys.observation, keys.action, keys.advantage, *critic]
-
-    def _forward_value_estimator_keys(self, **kwargs: Any) -> None:
-        """Advantages are estimated beforehand, on the whole batch."""
 
     def _numbers(self, batch: TensorDictBase, key: NestedKey) -> list[float]:
         if (numbers := batch.get(key, None)) is None:
@@ -125,9 +112,7 @@ class PolicyLoss(LossModule):
         advantages = self._numbers(batch, keys.advantage)
         targets = [0.0] * len(olds) if critic is None else self._numbers(batch, keys.value_target)
         terms = []
-        for row, state in enumerate(get_objects(batch, keys.observation)):
-            if not state.messages:
-                continue
+        for row, state in states_to_learn(batch, keys.observation).items():
             plan = Plan() if self.critic_only else plan_draws(self.lm.chat, state, replies[row])
             if 0 in (plan.temperature, *(span.sampling.temperature for span in plan.written)):
                 raise ActPRMError("a reply drawn at temperature 0 has no policy gradient")

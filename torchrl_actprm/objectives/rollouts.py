@@ -28,6 +28,13 @@ def _check_groups(batch: TensorDictBase, rollouts: int) -> None:
         raise ActPRMError("a rollout has one thought a step: sample with num_thoughts=1")
     if (batch["rollouts"] != rollouts).any():
         raise ActPRMError(f"the env must replay each episode with rollouts={rollouts}")
+    episodes = batch["episode_id"].unflatten(0, (-1, rollouts))
+    if (episodes != episodes[:, :1]).any():
+        raise ActPRMError("the rollouts of an episode must stay in adjacent rows")
+
+
+def _by_rollout(steps: TensorDictBase, entries: dict[str, torch.Tensor]) -> TensorDictBase:
+    return steps.update({k: v.expand(steps.shape)[..., None].clone() for k, v in entries.items()})
 
 
 class RolloutWeights:
@@ -96,9 +103,7 @@ class RolloutWeights:
         )
         entries |= group_figures(log_returns, log_reward, no_thought)
         entries["return"] = (log_returns.exp() if self.rule == "em" else returns).float()
-        return group.update(
-            {k: v.expand(group.shape)[..., None].clone() for k, v in entries.items()}
-        )
+        return _by_rollout(group, entries)
 
 
 class AdvantageWeights:
@@ -130,8 +135,7 @@ class AdvantageWeights:
         groups = self.estimator(batch).split(self.rollouts)
         steps: TensorDictBase = torch.stack([step for group in groups for step in group.unbind(1)])
         log_reward, penalty, no_thought = (steps[key][..., 0] for key in SCORE_KEYS)
-        figures = group_figures(log_reward - penalty, log_reward, no_thought)
-        steps.update({k: v.expand(steps.shape)[..., None].clone() for k, v in figures.items()})
+        _by_rollout(steps, group_figures(log_reward - penalty, log_reward, no_thought))
         share = torch.full_like(steps["advantage"], 1 / self.rollouts)
         weights = {"thought_weight": steps["advantage"], "action_weight": share, "share": share}
         return steps.update({key: value.clone() for key, value in weights.items()})

@@ -1,20 +1,26 @@
 """Playing a live env: to measure a policy, or to record its actions."""
 
 import math
-from collections.abc import Iterator
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from statistics import NormalDist
+from itertools import compress
+from statistics import NormalDist, fmean
 
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
-from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._errors import ActPRMError, ActPRMWarning
 from torchrl_actprm._progress import progress_bar
 from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.collectors.stock import play
 from torchrl_actprm.data.conversation import Episode
+from torchrl_actprm.envs.flags import learnable
 from torchrl_actprm.envs.world import WorldEnv
 from torchrl_actprm.modules.baselines import ExpertPolicy
+
+_NAMED = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,23 +28,33 @@ class Evaluation:
     """How a policy did.
 
     Args:
-        episodes: how many were played, each to its end.
+        episodes: how many were played.
         successes: how many of them were won.
         success_rate: their share.
         ci95: its Wilson interval.
+        faults: the episodes that a failing world or expert lost. They count as not won.
         invalid_action_rate: the share of the actions that the env refused.
+        mean_return: the rewards of an episode, undiscounted.
         mean_turns: actions an episode.
+        goals: the success rate of each goal that the world names, such as a task type or an
+            achievement, over the episodes that had it.
+        score: the world's own figure from those rates, if it has one.
         decoding: ``"admissible"`` if every action was chosen from the env's list, ``"free"`` if
             none was, and otherwise ``"mixed"``.
-        transcripts: the episodes, with their thoughts, in the order dealt.
+        transcripts: the episodes, with their thoughts, in the order dealt. A lost one has no
+            reward.
     """
 
     episodes: int
     successes: int
     success_rate: float
     ci95: tuple[float, float]
+    faults: int
     invalid_action_rate: float
+    mean_return: float
     mean_turns: float
+    goals: dict[str, float]
+    score: float | None
     decoding: str
     transcripts: tuple[Episode, ...]
 
@@ -51,17 +67,57 @@ def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
     return 0.0 if successes == 0 else low, 1.0 if successes == trials else high
 
 
-def _ended(env: WorldEnv, steps: TensorDictBase) -> Iterator[tuple[tuple[int, int], Episode]]:
+def _transcripts(env: WorldEnv, steps: TensorDictBase) -> Iterator[tuple[tuple[int, int], Episode]]:
+    """The episodes that ended, or were lost, at these steps."""
     for row, final in enumerate(get_objects(steps, ("next", "observation"))):
-        if steps["next", "episode_end"][row]:
-            number = int(steps["episode"][row])
-            seed, won = env.task_seed(number), float(steps["next", "success"][row])
-            rollout = int(steps["rollout"][row])
+        if (lost := bool(steps["next", "fault"][row])) or steps["next", "episode_end"][row]:
+            number, rollout = int(steps["episode"][row]), int(steps["rollout"][row])
             name = number if env.rollouts == 1 else f"{number}/{rollout}"
+            won = None if lost else float(steps["next", "success"][row])
+            task = env.task(number)
             yield (
                 (number, rollout),
-                Episode(final.messages, tools=final.tools, id=name, task_id=seed, reward=won),
+                Episode(final.messages, tools=final.tools, id=name, task_id=task, reward=won),
             )
+
+
+def _goal_rates(results: Iterable[Mapping[str, bool]]) -> dict[str, float]:
+    reached = defaultdict(list)
+    for goals in results:
+        for name, done in goals.items():
+            reached[name].append(done)
+    return {name: fmean(reached[name]) for name in sorted(reached)}
+
+
+def _play_out(env: WorldEnv, policy: TensorDictModuleBase, progress: bool) -> Evaluation:
+    if env.max_episodes is None or env.exhausted:
+        raise ActPRMError("give a new env with max_episodes, the number of episodes to play")
+    episodes: dict[tuple[int, int], Episode] = {}
+    rewards, invalid, chosen = list[float](), 0, 0
+    with progress_bar("Playing", env.max_episodes * env.rollouts, show=progress) as advance:
+        for steps in play(env, policy):
+            answered = learnable(steps).flatten()
+            rewards += steps["next", "reward"].flatten()[answered].tolist()
+            invalid += int(steps["next", "invalid"].sum())
+            chosen += sum(r.chosen for r in compress(get_objects(steps, "action"), answered))
+            episodes |= (ended := dict(_transcripts(env, steps)))
+            advance(len(ended))
+    successes, turns = sum(episode.reward == 1 for episode in episodes.values()), len(rewards)
+    goals = _goal_rates(env._goals.values())
+    return Evaluation(
+        episodes=len(episodes),
+        successes=successes,
+        success_rate=successes / len(episodes),
+        ci95=wilson_interval(successes, len(episodes)),
+        faults=sum(episode.reward is None for episode in episodes.values()),
+        invalid_action_rate=invalid / max(1, turns),
+        mean_return=math.fsum(rewards) / len(episodes),
+        mean_turns=turns / len(episodes),
+        goals=goals,
+        score=env._score(goals) if goals else None,
+        decoding={turns: "admissible", 0: "free"}.get(chosen, "mixed"),
+        transcripts=tuple(episodes[number] for number in sorted(episodes)),
+    )
 
 
 def evaluate(env: WorldEnv, policy: TensorDictModuleBase, *, progress: bool = False) -> Evaluation:
@@ -72,35 +128,36 @@ def evaluate(env: WorldEnv, policy: TensorDictModuleBase, *, progress: bool = Fa
         >>> evaluate(env, ExpertPolicy(env)).success_rate
         1.0
     """
-    if env.max_episodes is None or env.exhausted:
-        raise ActPRMError("give a new env with max_episodes, the number of episodes to play")
-    episodes: dict[tuple[int, int], Episode] = {}
-    turns = invalid = chosen = 0
-    with progress_bar("Playing", env.max_episodes * env.rollouts, show=progress) as advance:
-        for steps in play(env, policy):
-            turns += steps.numel()
-            invalid += int(steps["next", "invalid"].sum())
-            chosen += sum(reply.chosen for reply in get_objects(steps, "action"))
-            episodes |= (ended := dict(_ended(env, steps)))
-            advance(len(ended))
-    successes = sum(episode.reward == 1 for episode in episodes.values())
-    return Evaluation(
-        episodes=len(episodes),
-        successes=successes,
-        success_rate=successes / len(episodes),
-        ci95=wilson_interval(successes, len(episodes)),
-        invalid_action_rate=invalid / turns,
-        mean_turns=turns / len(episodes),
-        decoding={0: "free", turns: "admissible"}.get(chosen, "mixed"),
-        transcripts=tuple(episodes[number] for number in sorted(episodes)),
-    )
+    if env.tasks is not None and (env.max_episodes or 0) > len(env.tasks):
+        warnings.warn(
+            f"{env.max_episodes} episodes repeat the {len(env.tasks)} tasks of {env.name}, so the "
+            "interval says too little of other tasks",
+            ActPRMWarning,
+            stacklevel=2,
+        )
+    return _play_out(env, policy, progress)
 
 
-def collect_logs(env: WorldEnv, *, progress: bool = False) -> list[Episode]:
-    """The expert's action-only logs of a new env's ``max_episodes``, with a reward of 1 or 0.
+def collect_logs(
+    env: WorldEnv, *, all_episodes: bool = False, progress: bool = False
+) -> list[Episode]:
+    """The expert's action-only logs of a new env's ``max_episodes``.
+
+    A task at which the expert or the world fails is skipped, with a warning.
+
+    Args:
+        env: it is closed afterwards.
+        all_episodes: also keep the episodes that ended without a win. Their reward is 0, not 1.
+        progress: whether to show progress on stderr.
 
     Examples:
         >>> len(collect_logs(BabyAIEnv("GoToObj", max_episodes=3)))
         3
     """
-    return list(evaluate(env, ExpertPolicy(env), progress=progress).transcripts)
+    played = _play_out(env, ExpertPolicy(env), progress).transcripts
+    unwon = [str(episode.task_id) for episode in played if episode.reward == 0]
+    if unwon and not all_episodes:
+        tasks = ", ".join(unwon[:_NAMED] + ["..."] * (len(unwon) > _NAMED))
+        text = f"skipped {len(unwon)} of {len(played)} tasks, which the expert did not win: {tasks}"
+        warnings.warn(text, ActPRMWarning, stacklevel=2)
+    return [episode for episode in played if episode.reward in ((0, 1) if all_episodes else (1,))]

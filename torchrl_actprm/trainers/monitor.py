@@ -18,9 +18,10 @@ _SHOWN = {
     "likelihood_no_thought": "{:.3f} with none",
     "likelihood_hindsight": "{:.3f} with hindsight",
     "success_rate": "validation success {:.0%}",
+    "score": "score {:.1f}",
 }
 # The first of these that a run has picks its best model. The next breaks ties.
-_CRITERIA = ("success_rate", "likelihood_state")
+_CRITERIA = ("score", "success_rate", "likelihood_state")
 
 
 class Monitor:

@@ -11,8 +11,10 @@ from tensordict import TensorDictBase
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.collectors import episode_statistics, make_collector
 from torchrl_actprm.collectors.lag import lag
+from torchrl_actprm.collectors.late import joined
 from torchrl_actprm.data.files import PathLike
 from torchrl_actprm.envs import get_objects, make_env
+from torchrl_actprm.envs.flags import faults, learnable
 from torchrl_actprm.envs.world import WorldEnv
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import Agent, Critic
@@ -22,10 +24,9 @@ from torchrl_actprm.trainers.metrics import rl_metrics
 from torchrl_actprm.trainers.monitor import Monitor
 from torchrl_actprm.trainers.optimizer import Optimizer, default_learning_rate
 from torchrl_actprm.trainers.run import Run
-from torchrl_actprm.trainers.validation import live_metrics
+from torchrl_actprm.trainers.validation import LIVE_ROWS, live_metrics
 
 _Estimator = Callable[[TensorDictBase], TensorDictBase | None]
-_MOST_VALIDATION_ROWS = 32
 _SHUTDOWN_SECONDS = 3  # An asynchronous worker would finish a batch that nobody wants.
 
 
@@ -40,16 +41,27 @@ def _estimator(critic: Critic | None, settings: RLSettings) -> _Estimator:
     return TurnVTrace(critic, gamma=gamma, normalize=normalize, **clips)
 
 
+def _filled(batches: Iterable[TensorDictBase], turns: int) -> Iterator[TensorDictBase]:
+    """Batches in which rows waited for their worlds are joined until they hold enough turns."""
+    held = []
+    for batch in batches:
+        held.append(batch)
+        if sum(int((each["episode"] >= 0).sum()) for each in held) >= turns:
+            yield batch if len(held) == 1 else joined(held)
+            held = []
+
+
 def _estimated(
     batches: Iterable[TensorDictBase], estimate: _Estimator
-) -> Iterator[tuple[TensorDictBase, TensorDictBase]]:
-    """Flat turns with their advantages, and the episodes that ended since the last such turns."""
-    ended = []
+) -> Iterator[tuple[TensorDictBase, TensorDictBase, int]]:
+    """Flat turns with their advantages, and the episodes that ended, and were lost, meanwhile."""
+    ended, lost = [], 0
     for batch in batches:
         ended.append(episode_statistics(batch))
-        if (turns := estimate(batch)) is not None:
-            yield turns.reshape(-1), torch.cat(ended)
-            ended = []
+        lost += int(faults(batch).sum())
+        if (turns := estimate(batch)) is not None and (kept := learnable(turns)).any():
+            yield turns.reshape(-1)[kept.flatten()], torch.cat(ended), lost
+            ended, lost = [], 0
 
 
 def minibatches(
@@ -89,8 +101,9 @@ def _learn(
         max_lag=settings.max_lag,
     )
     try:
-        batches = _estimated(collector, _estimator(critic, settings))
-        for update, (turns, episodes) in enumerate(batches):
+        filled = _filled(collector, settings.turns_per_update)
+        batches = _estimated(filled, _estimator(critic, settings))
+        for update, (turns, episodes, lost) in enumerate(batches):
             versions.add(agent.lm.version)  # Turns age further while they wait for their group.
             turns["policy_lag"] = lag(turns["weight_version"], versions)
             loss.critic_only = update < settings.critic_warmup
@@ -100,7 +113,9 @@ def _learn(
             optimizer.decay()
             if settings.asynchronous:
                 collector.update_policy_weights_()
-            monitor.trained(rl_metrics(turns, episodes, torch.stack(steps).mean(0)))
+            monitor.trained(
+                rl_metrics(turns, episodes, torch.stack(steps).mean(0)) | {"faults": lost}
+            )
             if monitor.finished:
                 break
     finally:
@@ -142,7 +157,7 @@ def train_rl(
 
     def validate(updates: int) -> dict[str, float]:
         count = settings.eval_episodes
-        rows = min(count, _MOST_VALIDATION_ROWS)
+        rows = min(count, LIVE_ROWS)
         tasks = make(num_envs=rows, rollouts=1, split="validation", max_episodes=count, seed=0)
         return live_metrics(agent(temperature=EVAL_TEMPERATURE), tasks)
 
@@ -153,10 +168,17 @@ def train_rl(
         max_episodes=None,
         seed=settings.seed,
     )
-    first = get_objects(world.reset(), "observation")[0]
-    data = {"env": world.name, "tools": bool(first.tools)}
-    run = Run.create(out, settings, kind="rl", model=lm.describe(), data=data)
-    with Monitor(run, lm, settings, validate, critic=critic, show=progress).watching() as monitor:
-        explorer = agent(temperature=settings.temperature, seed=settings.seed)
-        _learn(explorer, critic, world, settings, monitor)
+    try:
+        tools = any(state.tools for state in get_objects(world.reset(), "observation"))
+        if settings.workers:  # They start worlds of their own.
+            world.close()
+        data = {"env": world.name, "tools": tools}
+        run = Run.create(out, settings, kind="rl", model=lm.describe(), data=data)
+        with Monitor(
+            run, lm, settings, validate, critic=critic, show=progress
+        ).watching() as monitor:
+            explorer = agent(temperature=settings.temperature, seed=settings.seed)
+            _learn(explorer, critic, world, settings, monitor)
+    finally:
+        world.close()
     return run

@@ -9,6 +9,7 @@ from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.collectors.stock import play
 from torchrl_actprm.data.conversation import Episode
 from torchrl_actprm.envs import LogReplayEnv, make_env
+from torchrl_actprm.envs.registry import action_options
 from torchrl_actprm.envs.world import WorldEnv
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.modules import ActionScorer, Agent
@@ -17,7 +18,7 @@ from torchrl_actprm.trainers.live import evaluate
 from torchrl_actprm.trainers.metrics import thought_metrics
 from torchrl_actprm.trainers.parts import make_sampler
 
-_LIVE_ROWS = 32
+LIVE_ROWS = 32
 _FIGURES = {
     "likelihood_state": "candidate_log_reward",
     "likelihood_no_thought": "no_thought_log_reward",
@@ -64,14 +65,15 @@ def held_out_metrics(
 def validation_env(name: str, settings: ActPRMSettings, *, tools: bool) -> WorldEnv:
     return make_env(
         name,
-        num_envs=min(settings.env_episodes, _LIVE_ROWS),
-        actions="tools" if tools else "commands",
+        num_envs=min(settings.env_episodes, LIVE_ROWS),
         split="validation",
         max_turns=settings.env_max_turns,
         max_episodes=settings.env_episodes,
+        **action_options(name, tools=tools),
     )
 
 
 def live_metrics(agent: Agent, env: WorldEnv) -> dict[str, float]:
     result = evaluate(env, agent)
-    return {"success_rate": result.success_rate, "mean_turns": result.mean_turns}
+    names = ("success_rate", "mean_return", "mean_turns", "faults", "score")
+    return {name: value for name in names if (value := getattr(result, name)) is not None}

@@ -1,0 +1,6 @@
+"""Worlds: one game at a time, in plain Python. They import no torch, and so start quickly."""
+
+from torchrl_actprm.worlds.base import Outcome, World
+from torchrl_actprm.worlds.tools import ToolTask, ToolWorld
+
+__all__ = ["Outcome", "ToolTask", "ToolWorld", "World"]

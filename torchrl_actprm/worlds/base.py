@@ -1,0 +1,100 @@
+"""What a world is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import Any, Literal
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.data.conversation import Conversation, Message
+
+Split = Literal["train", "validation", "test", "all"]
+SPLITS = ("train", "validation", "test")
+Parallel = Literal["none", "threads", "processes"]
+
+
+class ExpertError(Exception):
+    """An expert cannot go on with this task."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """What an action led to.
+
+    Args:
+        observation: what the agent is told: one text, or one for each of the action's calls.
+        reward: for this action.
+        terminated: the task is over, won or lost.
+        truncated: the world's own time is up, although the task could go on.
+        success: whether the episode is won, should it end here.
+        invalid: the action was refused, and changed nothing.
+        admissible: the actions accepted next. By default, the same as before.
+        goals: named results as they stand, such as achievements. Evaluation gives a rate for each.
+    """
+
+    observation: str | tuple[str, ...]
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+    success: bool = False
+    invalid: bool = False
+    admissible: tuple[Message, ...] | None = None
+    goals: Mapping[str, bool] = field(default_factory=dict)
+
+
+class World(ABC):
+    """One game at a time. Subclass it, and give the class to ``WorldEnv``.
+
+    An env makes one for each row, and one more to read these attributes. So keep the constructor
+    light, and load games in ``reset``.
+
+    Attributes:
+        parallel: where an env runs it by default: ``"threads"``, ``"processes"`` if it computes a
+            lot or is not thread-safe, or ``"none"`` if it is too quick to gain from either.
+        max_turns: the turn limit of an env that is given none.
+
+    Examples:
+        >>> class Echo(World):
+        ...     def reset(self, task):
+        ...         return Conversation((Message("user", "Say hello."),))
+        ...
+        ...     def step(self, action):
+        ...         won = action.content == "hello"
+        ...         return Outcome(observation="Bye.", reward=won, terminated=True, success=won)
+        >>> WorldEnv(Echo, num_envs=2).rollout(3).shape
+        torch.Size([2, 1])
+    """
+
+    parallel: Parallel = "threads"
+    max_turns: int | None = None
+
+    def tasks(self, split: Split) -> Sequence[str | int] | None:
+        """The tasks of a split, if there is a fixed list. Otherwise a task is a seed."""
+        return None
+
+    @abstractmethod
+    def reset(self, task: Any) -> Conversation:
+        """Start a task: a seed, or one of :meth:`tasks`. Nothing else may decide the episode."""
+
+    @abstractmethod
+    def step(self, action: Message) -> Outcome:
+        """Take an action."""
+
+    def expert(self) -> Message:
+        """What an expert would do now. An exception gives up the episode."""
+        raise ActPRMError(f"{type(self).__name__} has no expert; give it an expert() method")
+
+    @staticmethod
+    def score(rates: Mapping[str, float]) -> float | None:
+        """One figure from the success rates of the goals, if the world defines one."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the world holds."""
+
+
+def require(extra: str) -> None:
+    """Refuse a world whose library, which has its extra's name, is not installed."""
+    if find_spec(extra) is None:
+        raise ActPRMError(f'{extra} is not installed; run: pip install "torchrl_actprm[{extra}]"')

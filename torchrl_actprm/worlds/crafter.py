@@ -1,0 +1,113 @@
+"""Crafter (Hafner, 2022) as text: the open game, or one achievement as a task."""
+
+import math
+from collections.abc import Mapping
+from functools import cache
+from statistics import fmean
+from typing import Any
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.data.conversation import Conversation, Message
+from torchrl_actprm.worlds.base import Outcome, World, require
+from torchrl_actprm.worlds.crafter_expert import OPEN_GAME, Expert
+from torchrl_actprm.worlds.crafter_text import describe, look
+from torchrl_actprm.worlds.moves import ActionForm, Moves
+
+_MILESTONE = "make_stone_pickaxe"  # The open game has no win of its own.
+_GOAL_TURNS = 500
+_RULES = (
+    "You are in a survival game, seen from above. Moving also turns you. 'do' collects, drinks, "
+    "eats or attacks what you face. Keep food, drink and energy above 0, and keep off lava."
+)
+
+
+def _words(name: str) -> str:
+    return name.replace("_", " ")
+
+
+@cache
+def _game_class() -> Any:
+    import crafter
+
+    class Reproducible(crafter.Env):
+        def _obs(self) -> None:
+            """Drawing is slow, and at night it takes numbers from the world's generator."""
+
+        def _balance_chunk(self, chunk: Any, objects: set[Any]) -> None:
+            super()._balance_chunk(chunk, sorted(objects, key=lambda each: tuple(each.pos)))
+
+    return Reproducible
+
+
+def _description(action: str, rules: Any) -> str:
+    verb, _, thing = action.partition("_")
+    sentence = _words(action).capitalize()
+    if verb not in ("place", "make"):
+        return {"noop": "Wait.", "do": "Act on what you face."}.get(action, f"{sentence}.")
+    rule = getattr(rules, verb)[thing]
+    needs = [f"{n} {item}" for item, n in rule["uses"].items()]
+    needs += [f"a {station} beside you" for station in rule.get("nearby", ())]
+    return f"{sentence}: needs {', '.join(needs)}."
+
+
+class CrafterWorld(World):
+    """The open game pays Crafter's own reward. A goal pays 1, and ends the episode."""
+
+    parallel = "processes"
+
+    def __init__(self, goal: str | None = None, *, actions: ActionForm = "commands") -> None:
+        require("crafter")
+        from crafter import constants
+
+        if goal is not None and goal not in constants.achievements:
+            raise ActPRMError(
+                f"Crafter has no goal {goal!r}; it has {', '.join(constants.achievements)}"
+            )
+        self._goal, self._rules = goal, constants
+        self.max_turns = 10_000 if goal is None else _GOAL_TURNS
+        texts = {_words(name): _description(name, constants) for name in constants.actions}
+        self._moves = Moves(texts, actions)
+        recipes = [text for text in texts.values() if "needs" in text and not self._moves.tools]
+        self._system = " ".join([_RULES, *recipes, self._moves.rule])
+
+    def reset(self, task: int) -> Conversation:
+        self._game = _game_class()(seed=task, length=None)  # A world depends on the reset count.
+        self._game.reset()
+        self._view = look(self._game._world, self._game._player)
+        goals = OPEN_GAME if self._goal is None else (self._goal,)
+        self._expert = Expert(self._rules, goals, self._view)
+        aim = f"survive, and do each of these once: {', '.join(self._rules.achievements)}"
+        messages = (
+            Message("system", self._system),
+            Message("user", f"Goal: {_words(self._goal or aim)}."),
+            Message("user", describe(self._view)),
+        )
+        return Conversation(messages, tools=self._moves.tools, admissible=self._moves.admissible)
+
+    def step(self, action: Message) -> Outcome:
+        news, reward, dead = [self._moves.refusal], 0.0, False
+        if (move := self._moves.read(action)) is not None:
+            name, before = move.replace(" ", "_"), self._view.achieved
+            _, reward, _, info = self._game.step(self._rules.actions.index(name))
+            self._view = look(self._game._world, self._game._player)
+            self._expert.saw(name, self._view)
+            dead = info["discount"] == 0
+            news = [f"Achieved: {_words(new)}." for new in sorted(self._view.achieved - before)]
+        achieved, open_game = self._view.achieved, self._goal is None
+        won = (self._goal or _MILESTONE) in achieved
+        return Outcome(
+            observation="\n".join([*news, *["You died."] * dead, describe(self._view)]),
+            reward=float(reward if open_game else won),
+            terminated=dead or (won and not open_game),
+            success=won,
+            invalid=move is None,
+            goals={name: name in achieved for name in self._rules.achievements if open_game},
+        )
+
+    def expert(self) -> Message:
+        return self._moves.action(_words(self._expert.act()))
+
+    @staticmethod
+    def score(rates: Mapping[str, float]) -> float:
+        """The official score, in percent: a geometric mean of the achievements' rates."""
+        return math.expm1(fmean(math.log1p(100 * rate) for rate in rates.values()))

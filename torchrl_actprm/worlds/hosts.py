@@ -1,0 +1,172 @@
+"""Where a world runs: in the caller's thread, in a thread of its own, or in a process.
+
+A host answers one call at a time. A world that raises, hangs or dies gives a ``Fault``.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import IO, Any
+
+import cloudpickle
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.worlds.base import ExpertError
+from torchrl_actprm.worlds.gym import as_world
+
+Request = tuple[Any, ...]  # A method's name, and its arguments.
+_CLOSE_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why a world gave no answer."""
+
+    cause: str
+
+
+def start_thread(target: Callable[..., object], *arguments: object) -> None:
+    """As a daemon, so that a hung world cannot keep the program from ending."""
+    threading.Thread(target=target, args=arguments, daemon=True).start()
+
+
+class Host:
+    """Runs a world in the caller's thread, where nothing can time it out."""
+
+    def __init__(self) -> None:
+        self._world: Any = None
+
+    def answer(self, request: Request) -> Any:
+        """A user's mistake is returned too, for the caller to raise."""
+        method, *arguments = request
+        try:
+            if method == "make":
+                self._world = as_world(arguments[0]())
+            elif self._world is not None:
+                return getattr(self._world, method)(*arguments)
+        except ActPRMError as error:
+            return error
+        except ExpertError as error:
+            return Fault(f"gave up: {error}")
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - The env reports each fault.
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            return Fault(f"raised {error!r} at {place.filename}:{place.lineno}")
+        return None
+
+    def call(self, request: Request, timeout: float | None) -> Any:
+        return self.answer(request)
+
+    def close(self) -> Any:
+        return self.call(("close",), _CLOSE_SECONDS)
+
+
+class ThreadHost(Host):
+    """A thread cannot be killed. One that hangs is left behind, to close its world if it wakes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._requests: SimpleQueue[Request] = SimpleQueue()
+        self._answers: SimpleQueue[Any] = SimpleQueue()
+        self._busy = False
+        start_thread(self._serve)
+
+    def _serve(self) -> None:
+        while True:
+            self._answers.put(self.answer(request := self._requests.get()))
+            if request == ("close",):
+                return
+
+    def call(self, request: Request, timeout: float | None) -> Any:
+        self._busy = True
+        self._requests.put(request)
+        try:
+            answer = self._answers.get(timeout=timeout)
+        except Empty:
+            return Fault(f"gave no answer in {timeout:g} s")
+        self._busy = False
+        return answer
+
+    def close(self) -> Any:
+        return self._requests.put(("close",)) if self._busy else super().close()
+
+
+def _send(pipe: IO[bytes], value: object) -> None:
+    pipe.write(cloudpickle.dumps(value))
+    pipe.flush()
+
+
+class ProcessHost(ThreadHost):
+    """A new interpreter that imports the world alone, and not torch or the user's main script.
+
+    Its thread only talks to it, so that a timeout works as it does for any thread.
+    """
+
+    def __init__(self) -> None:
+        # Planners and generators that iterate over sets of strings depend on the hash seed.
+        variables = {"PYTHONHASHSEED": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+        self._process: Any = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | variables,
+            start_new_session=True,
+        )
+        super().__init__()
+
+    def answer(self, request: Request) -> Any:
+        try:
+            _send(self._process.stdin, request)
+            return pickle.load(self._process.stdout)
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+            self._kill()
+            return Fault(f"died with exit status {self._process.returncode}")
+        except (TypeError, pickle.PicklingError) as error:
+            return ActPRMError(f"the world cannot go to a process ({error}); use parallel=threads")
+
+    def _kill(self) -> None:
+        """With whatever it started, such as a compiler."""
+        if self._process.returncode is None and os.name == "posix":
+            with suppress(ProcessLookupError, PermissionError):  # It has gone already.
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        self._process.wait()
+
+    def close(self) -> Any:
+        answer = super().close()
+        self._kill()
+        for pipe in (self._process.stdin, self._process.stdout):
+            with suppress(BrokenPipeError):  # A request to a dead process is still in the buffer.
+                pipe.close()
+        return answer
+
+
+def serve() -> None:
+    """The main function of a world's process. It ends when its parent does, even in mid-call."""
+    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)  # What a library prints goes to stderr.
+    sys.stdout = sys.stderr
+    waiting: SimpleQueue[Request] = SimpleQueue()
+
+    def listen() -> None:
+        try:
+            while True:
+                waiting.put(pickle.load(requests))
+        except EOFError:
+            os._exit(0)
+        finally:
+            traceback.print_exc()
+            os._exit(1)
+
+    start_thread(listen)
+    host = Host()
+    while True:
+        _send(answers, host.answer(waiting.get()))

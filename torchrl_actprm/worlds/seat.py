@@ -1,0 +1,89 @@
+"""One row's world, which is called without waiting, and replaced after a fault."""
+
+import threading
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from torchrl_actprm._errors import ActPRMError, ActPRMWarning
+from torchrl_actprm.data.conversation import Conversation, Message
+from torchrl_actprm.worlds.base import Outcome, Parallel
+from torchrl_actprm.worlds.hosts import (
+    Fault,
+    Host,
+    ProcessHost,
+    Request,
+    ThreadHost,
+    start_thread,
+)
+
+_HOSTS = {"none": Host, "threads": ThreadHost, "processes": ProcessHost}
+_RETURNS = {"reset": Conversation, "step": Outcome, "expert": Message}
+_START_SECONDS = 120  # At least: starting an interpreter is no sign of a hang.
+
+
+class Seat:
+    """Makes its world at the first call, and again at the first call after a fault."""
+
+    def __init__(
+        self, make_world: Callable[[], object], parallel: Parallel, timeout: float | None
+    ) -> None:
+        self._make_world, self._parallel, self._timeout = make_world, parallel, timeout
+        self._host: Host | None = None
+        self._lock, self._closed = threading.Lock(), False
+
+    def submit(self, request: Request, *, advise: bool = False) -> Future[tuple[Any, Any]]:
+        """The answer and, if wanted, the expert's next action. Either may be a ``Fault``."""
+        future: Future[tuple[Any, Any]] = Future()
+        if self._parallel == "none":
+            future.set_result(self._play(request, advise))
+        else:
+            start_thread(self._fulfil, future, request, advise)
+        return future
+
+    def _fulfil(self, future: Future[tuple[Any, Any]], request: Request, advise: bool) -> None:
+        try:
+            future.set_result(self._play(request, advise))
+        except Exception as error:  # noqa: BLE001 - The future raises it again.
+            future.set_exception(error)
+
+    def _play(self, request: Request, advise: bool) -> tuple[Any, Any]:
+        answer = self._call(request)
+        ended = isinstance(answer, Outcome) and (answer.terminated or answer.truncated)
+        goes_on = not ended and not isinstance(answer, Fault)
+        return answer, self._call(("expert",)) if advise and goes_on else None
+
+    def _call(self, request: Request) -> Any:
+        with self._lock:
+            if self._closed:
+                return Fault("was closed")
+            new = self._host is None
+            host = self._host = self._host or _HOSTS[self._parallel]()
+        answer = None
+        if new:
+            patience = None if self._timeout is None else max(self._timeout, _START_SECONDS)
+            answer = host.call(("make", self._make_world), patience)
+        if answer is None:
+            answer = host.call(request, self._timeout)
+        if isinstance(answer, ActPRMError):
+            raise answer
+        if isinstance(answer, Fault):
+            self._dismiss()
+            return Fault(f"its {request[0]}() {answer.cause}")
+        if not isinstance(answer, wanted := _RETURNS[request[0]]):
+            raise ActPRMError(
+                f"a world's {request[0]}() must return {wanted.__name__}, "
+                f"not {type(answer).__name__}"
+            )
+        return answer
+
+    def _dismiss(self) -> object:
+        with self._lock:
+            host, self._host = self._host, None
+        return None if host is None else host.close()
+
+    def close(self) -> None:
+        self._closed = True
+        if isinstance(problem := self._dismiss(), Fault):
+            warnings.warn(f"a world's close() {problem.cause}", ActPRMWarning, stacklevel=2)
