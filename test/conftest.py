@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 
@@ -6,7 +7,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import games
 import tiny
+from torchrl_actprm.cli import main
 
 torch.set_num_threads(1)  # The models are too small to gain from more.
 settings.register_profile(
@@ -30,3 +33,37 @@ def model_folder(tmp_path_factory):
     tiny.model("llama").save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_caches(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("ALFWORLD_DATA", str(tmp_path_factory.mktemp("no_games")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def alfworld_folder(tmp_path_factory):
+    pytest.importorskip("alfworld")
+    folder = tmp_path_factory.mktemp("alfworld")
+    for split in ("train", "valid_seen", "valid_unseen"):
+        games.alfworld_game(folder, split, 1)
+        games.alfworld_game(folder, split, 2, two=True, old=True)
+        games.alfworld_game(folder, split, 3, solvable=False)
+    return folder
+
+
+@pytest.fixture
+def actprm(capfd, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+
+    def call(line, status=0):
+        with pytest.raises(SystemExit) as ended:
+            main(line.split())
+        out, call.err = capfd.readouterr()
+        assert ended.value.code == status, call.err
+        return call.err if status else out
+
+    return call

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-import toy
 from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
 from torchrl.objectives.value import GAE
 
 import tiny
+import toy
 from torchrl_actprm import ActPRMError
 from torchrl_actprm.collectors import check_batch, make_collector
 from torchrl_actprm.envs import BabyAIEnv, get_objects, stack_objects

@@ -11,7 +11,6 @@ import torch
 from peft import AutoPeftModelForCausalLM
 
 import tiny
-from torchrl_actprm.cli import main
 from torchrl_actprm.data import read_logs
 from torchrl_actprm.lm import LanguageModel, Span
 from torchrl_actprm.modules import Critic
@@ -19,20 +18,6 @@ from torchrl_actprm.trainers import Run
 
 ENV = "babyai:GoToObj"
 SMALL = "--thought-tokens 4 --action-tokens 4 --num-thoughts 2 --steps-per-update 4 --eval-steps 4"
-
-
-@pytest.fixture
-def actprm(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def call(line, status=0):
-        with pytest.raises(SystemExit) as ended:
-            main(line.split())
-        out, err = capsys.readouterr()
-        assert ended.value.code == status, err
-        return err if status else out
-
-    return call
 
 
 @pytest.mark.parametrize("actions", ["commands", "tools"])

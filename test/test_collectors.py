@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-import toy
 from hypothesis import given
 from hypothesis import strategies as st
 from torchrl.collectors import MultiSyncCollector
 from torchrl.envs import StepCounter, TransformedEnv
 
 import tiny
+import toy
 from torchrl_actprm import ActPRMError
 from torchrl_actprm.collectors import check_batch, episode_statistics, make_collector
 from torchrl_actprm.collectors.lag import Gate

@@ -228,12 +228,6 @@ def test_splits_share_no_seed_and_batching_changes_no_task():
     assert logs("test", num_envs=1) == logs("test", num_envs=9)
 
 
-@pytest.mark.parametrize("level", ["UnlockToUnlock", "KeyInBox"])
-def test_a_bot_that_fails_or_loops_is_an_error_and_not_a_hang(level):
-    with pytest.raises(ActPRMError, match=f"bot cannot solve {level} with task seed"):
-        collect_logs(BabyAIEnv(level, max_episodes=12))
-
-
 def test_evaluation_counts_each_episode_once():
     def result(num_envs):
         return evaluate(

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-import toy
 
 import tiny
+import toy
 from torchrl_actprm import ActPRMError
 from torchrl_actprm.collectors import make_collector
 from torchrl_actprm.data import Message

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-import toy
 
 import tiny
+import toy
 from torchrl_actprm import ActPRMError
 from torchrl_actprm.collectors import make_collector
 from torchrl_actprm.envs import LogReplayEnv, get_objects

@@ -45,8 +45,11 @@ def _solvable(game: Path) -> bool:
 
 
 def _modern(command: str) -> str:
-    """A command in the grammar of alfworld 0.4, the only one that its hand-coded expert speaks."""
     return re.sub(r"^put (.+) in/on ", r"move \1 to ", command)
+
+
+def _old(command: str) -> str:
+    return re.sub(r"^move (.+) to ", r"put \1 in/on ", command)
 
 
 class ALFWorld(World):
@@ -154,10 +157,11 @@ class ALFWorld(World):
                 self._searcher.reset(str(self._path))
                 self._searcher.observe(state["feedback"])
                 continue
+            # It gives its advice in the modern grammar, but follows only the old one.
             own = {_modern(each): each for each in state["admissible_commands"]}
             shown = dict(state) | {"admissible_commands": list(own)}
             try:
-                advice = own.get(self._searcher.act(shown, 0, False, _modern(command)), "look")
+                advice = own.get(self._searcher.act(shown, 0, False, _old(command)), "look")
             except HandCodedAgentTimeout as error:
                 raise ExpertError("the hand-coded expert gave up its search") from error
         self._history = []
