@@ -70,6 +70,14 @@ def test_turns_drop_in_blocks_so_that_most_prompts_extend_the_last():
     assert min(size(w.messages) for w in windows if w.dropped_turns) > 130
 
 
+def test_a_long_episode_is_not_rendered_whole_unless_it_may_fit():
+    messages, tried = tiny.episode("a", 400).messages, []
+    found = fit(messages, Context(), limit=200, fits=lambda m: tried.append(m) or size(m) <= 200)
+    assert 130 < size(found.messages) <= 200
+    assert max(map(size, tried)) < size(messages) / 3
+    assert fit(messages, Context(), limit=200, fits=lambda m: True).messages == messages
+
+
 def test_a_huge_task_is_shortened_but_a_huge_system_prompt_is_refused():
     assert window([Message("user", "x" * 9000)], 100).shortened == 1
     with pytest.raises(ActPRMError, match="raise max_tokens"):

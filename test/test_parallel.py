@@ -152,11 +152,10 @@ def test_a_lost_play_leaves_its_group():
             return 1 / 0 if self is made[1] else super().step(action)
 
     batch = toy.env(SecondFails, num_envs=1, rollouts=4).rollout(1, UniformPolicy())
-    rewards = batch["next", "reward"][[0, 2, 3]].flatten()
+    batch["next", "reward"] = torch.tensor([1.0, 0.0, 2.0, 6.0]).view(4, 1, 1)
     turns = GroupAdvantage(rollouts=4)(batch)
     assert turns["rollout"].flatten().tolist() == [0, 2, 3]
-    assert rewards.unique().numel() == 2
-    toy.assert_close(turns["advantage"].flatten(), rewards - (rewards.sum() - rewards) / 2)
+    assert turns["advantage"].flatten().tolist() == [1 - 4, 2 - 3.5, 6 - 1.5]
 
 
 class Stuck(toy.Corridor):

@@ -13,6 +13,7 @@ from torchrl_actprm.data.conversation import Message, task_length
 Messages = tuple[Message, ...]
 HIDDEN = "[hidden]"
 _SHORTEST_CHARS = 40
+_BLOCKS_TRIED_FIRST = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,11 +68,11 @@ def _shown(message: Message, context: Context, age: int) -> Message:
     return replace(message, content=HIDDEN) if too_old and message.role != "system" else message
 
 
-def _cuts(turns: Sequence[Messages], first: int, block_chars: int) -> list[int]:
+def _blocks(turns: Sequence[Messages], first: int, block_chars: int) -> list[int]:
     """The turns at which a window may start.
 
     They lie a block apart, counted from the episode's start, so that the next turns keep the same
-    window and its cache. Within the last block, any turn will do.
+    window and its cache.
     """
     cuts, size = [first], 0
     for index, turn in enumerate(turns[:-1], 1):
@@ -83,7 +84,7 @@ def _cuts(turns: Sequence[Messages], first: int, block_chars: int) -> list[int]:
             size = 0
             if index > first:
                 cuts.append(index)
-    return cuts + list(range(cuts[-1] + 1, len(turns)))
+    return cuts
 
 
 def _shorten(message: Message, chars: int) -> Message:
@@ -132,11 +133,16 @@ def fit(
     def starting_at(cut: int) -> Messages:
         return task + tuple(message for turn in turns[cut:] for message in turn)
 
-    if fits(starting_at(first)):
-        return Window(starting_at(first))
     # At about four characters a token, this many characters fill a quarter of the context.
-    cuts = _cuts(whole, first, block_chars=limit)
-    found = bisect_left(cuts, True, lo=1, key=lambda cut: fits(starting_at(cut)))
+    blocks = _blocks(whole, first, block_chars=limit)
+    cuts = blocks + list(range(blocks[-1] + 1, len(turns)))  # In the last block, any turn will do.
+    # A late start that is too long already saves rendering the whole of a long episode.
+    too_long = max(0, len(blocks) - _BLOCKS_TRIED_FIRST)
+    if too_long == 0 or fits(starting_at(cuts[too_long])):
+        if fits(starting_at(first)):
+            return Window(starting_at(first))
+        too_long = 0
+    found = bisect_left(cuts, True, lo=too_long + 1, key=lambda cut: fits(starting_at(cut)))
     if found < len(cuts):
         return Window(starting_at(cuts[found]), cuts[found] - first)
     latest = task + turns[-1]

@@ -111,9 +111,9 @@ class ToolWorld(World):
         return json.dumps(result, ensure_ascii=False, default=str), False
 
     def step(self, action: Message) -> Outcome:
-        self._turn += 1
         if action.tool_calls:
             results, errors = zip(*map(self._call, action.tool_calls), strict=True)
+            self._turn += not any(errors)
             return Outcome(observation=results, invalid=any(errors))
         reward = float(self._task.check((action.content or "").strip()))
         return Outcome(observation="Done.", reward=reward, terminated=True, success=reward >= 1)
