@@ -119,12 +119,12 @@ class ActPRMSettings:
     def __post_init__(self) -> None:
         _check_fields(self)
         self._check_estimator()
-        if self.hindsight_updates is not None and self.proposal != "curriculum":
-            raise ActPRMError("hindsight_updates needs the curriculum proposal")
-        if self.gamma != 1 and self.mode != "rollouts":
-            raise ActPRMError("gamma needs rollouts mode")
-        if self.top_k != 1 and self.rule != "top-k":
-            raise ActPRMError("top_k needs the top-k weighting")
+        if self.proposal != "curriculum":
+            _check_unused(self, ("hindsight_updates",), "the curriculum proposal")
+        if self.mode != "rollouts":
+            _check_unused(self, ("gamma",), "rollouts mode")
+        if self.rule != "top-k":
+            _check_unused(self, ("top_k",), "the top-k weighting")
         if self.rule == "centered" and self.num_thoughts == 1 and self.estimator == "group":
             raise ActPRMError("centered weights need at least 2 thoughts, or no thought is trained")
 
