@@ -1,13 +1,14 @@
 """Every BabyAI level, and the mixed ones."""
 
 import re
+import sys
 
 import pytest
 
 import games
 from torchrl_actprm import ActPRMWarning
 from torchrl_actprm.data import read_logs
-from torchrl_actprm.envs import BabyAIEnv
+from torchrl_actprm.envs import BabyAIEnv, make_env
 from torchrl_actprm.modules import ExpertPolicy
 from torchrl_actprm.trainers import collect_logs, evaluate
 from torchrl_actprm.worlds.babyai import BabyAIWorld, level_ids
@@ -49,6 +50,13 @@ def test_a_seed_on_which_minigrid_never_places_the_agent_still_starts():
     assert first == second
 
 
+def test_resets_in_threads_leave_stdout_as_it_was():
+    before = sys.stdout
+    (env := make_env("babyai:BossLevel,parallel=threads", num_envs=16)).reset()
+    env.close()
+    assert sys.stdout is before
+
+
 def test_a_bot_that_loops_costs_only_that_seed():
     def env():
         return BabyAIEnv("UnlockToUnlock", num_envs=3, max_episodes=12)
@@ -65,6 +73,9 @@ def test_a_bot_that_loops_costs_only_that_seed():
 def test_collect_writes_no_failed_demonstration_unasked(actprm):
     error = actprm("collect babyai:KeyInBox --episodes 2 --out logs.jsonl", status=2)
     assert "won none of 2 tasks" in error
+    assert "every episode was lost" in actprm(
+        "eval babyai:KeyInBox --expert --episodes 2", status=2
+    )
     short = "collect babyai:GoToObj --episodes 9 --max-turns 4 --out logs.jsonl"
     assert "skipped" in actprm(short)
     assert "the expert did not win" in actprm.err

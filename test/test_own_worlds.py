@@ -113,12 +113,26 @@ def answering(answer):
         (lambda: measuring([scale, scale]), "a name of its own"),
         (answering(None), r"step\(\) must return Outcome, not NoneType"),
         (answering(Outcome(observation=3)), "must be a text"),
-        (answering(Outcome(observation="", reward=float("nan"))), "must be finite"),
+        (lambda: ToolWorld(lambda seed: None), "must be a ToolTask"),
     ],
 )
 def test_a_world_that_breaks_the_rules_is_an_error_and_no_fault(factory, cause, parallel):
     with pytest.raises(ActPRMError, match=cause):
         WorldEnv(factory, parallel=parallel).rollout(1)
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"reward": float("nan")}, {"reward": None}, {"admissible": ("left",)}]
+)
+def test_a_wrong_outcome_is_refused_where_it_is_made(wrong):
+    with pytest.raises(ActPRMError, match=f"{next(iter(wrong))} must be"):
+        Outcome(observation="", **wrong)
+
+
+def test_task_seeds_fit_32_bits():
+    tasks = [toy.env(seed=seed, split="test").task(5) for seed in (0, 1, 999, 2**40)]
+    assert len(set(tasks)) == 4
+    assert all(task < 2**32 and task % 3 == 2 for task in tasks)
 
 
 @pytest.mark.parametrize("factory", [Told, measuring, toy.Lever])

@@ -1,10 +1,12 @@
 """Worlds that overlap, lag, hang and die. Barriers and files order the events, and no clock."""
 
+import gc
 import os
 import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +24,7 @@ from torchrl_actprm.envs import get_objects
 from torchrl_actprm.modules import Agent, ExpertPolicy, UniformPolicy
 from torchrl_actprm.objectives import GroupAdvantage, PolicyLoss, TurnGAE, TurnVTrace
 from torchrl_actprm.trainers import RLSettings, evaluate, train_rl
+from torchrl_actprm.worlds.base import ExpertError
 from torchrl_actprm.worlds.moves import say
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchrl_actprm.ActPRMWarning")
@@ -111,12 +114,29 @@ def test_a_failing_world_is_replaced_and_the_rest_go_on(parallel, how, when, cau
 
 
 def test_a_world_that_always_fails_ends_the_run():
-    class Broken(toy.Lever):
+    class Broken(toy.Endless):
         def step(self, action):
-            raise KeyError("door")
+            self.steps = getattr(self, "steps", 0) + 1
+            if self.steps == 2:
+                raise KeyError("door")
+            return replace(super().step(action), goals={"opened": True})
+
+    result = evaluate(toy.env(Broken, num_envs=1, max_episodes=20), UniformPolicy())
+    assert (result.faults, result.goals) == (20, {})
 
     with pytest.raises(ActPRMError, match=r"fails in every episode.*KeyError\('door'\)"):
         toy.env(Broken).rollout(99, UniformPolicy(), break_when_any_done=False)
+
+
+def test_an_expert_that_gives_up_costs_other_policies_nothing():
+    class Helpless(toy.Corridor):
+        def expert(self):
+            raise ExpertError("no idea")
+
+    env = toy.env(Helpless, max_episodes=6)
+    env.reset()
+    env.expert_actions()
+    assert evaluate(env, UniformPolicy()) == evaluate(toy.env(max_episodes=6), UniformPolicy())
 
 
 @pytest.mark.parametrize("when", ["step", "reset"])
@@ -208,6 +228,13 @@ def test_a_slow_rollout_holds_up_no_other_under_async_collection(lm, tmp_path):
             toy.assert_close(found, toy.gae(rows, 0.9, 1))
 
 
+def test_a_stalled_worker_does_not_stop_the_others_at_the_lag_bound(tmp_path):
+    env = toy.env(partial(Stuck, tmp_path), num_envs=1, max_episodes=9, parallel="threads")
+    options = {"frames_per_batch": 2, "workers": 2, "asynchronous": True, "max_lag": 2}
+    order = list(frames(until_played(make_collector(env, UniformPolicy(), **options), 9)))
+    assert order.index((1, 0)) > order.index((6, 0))
+
+
 @settings(max_examples=10)
 @given(st.lists(st.sampled_from([0, 0.002, 0.02]), min_size=1, max_size=7), st.integers(1, 5))
 def test_late_turns_are_the_turns_of_lockstep_for_any_delays(delays, length):
@@ -242,7 +269,7 @@ def test_rl_fills_its_updates_and_counts_faults_out_of_lockstep(lm, tmp_path):
     run = train_rl(lm, make, tmp_path, settings=RLSettings(think=False, max_turns=4, **sizes))
     turns, faults = ([v for _, v in run.metrics()[f"train/{k}"]] for k in ("turns", "faults"))
     assert sum(faults) == 1
-    assert min(map(sum, zip(turns, faults, strict=True))) >= 9
+    assert min(map(sum, zip(turns, faults, strict=True))) >= 7
 
 
 def test_results_do_not_depend_on_the_number_of_workers():
@@ -267,17 +294,22 @@ def is_running(pid):
     return state.stdout.strip()[:1] not in ("", "Z")
 
 
-def test_closing_an_env_ends_its_processes():
+@pytest.mark.parametrize("closed", [True, False])
+def test_closing_or_dropping_an_env_ends_its_processes(closed):
     env = toy.env(Known, parallel="processes")
     pids = {int(state.messages[-1].content) for state in get_objects(env.reset(), "observation")}
     assert (len(pids), all(map(is_running, pids))) == (2, True)
-    env.close()
+    if closed:
+        env.close()
+    else:
+        del env
+        gc.collect()
     assert not any(map(is_running, pids))
 
 
 def test_a_worlds_process_imports_no_torch_and_ends_with_its_killed_parent():
     script = """
-import os, sys, time
+import os, subprocess, sys, time
 from torchrl_actprm.worlds import World
 from torchrl_actprm.worlds.seat import Seat
 
@@ -285,11 +317,12 @@ class Killer(World):
     step = None
     def reset(self, task):
         print("torch" in sys.modules, flush=True)
+        subprocess.Popen(["sleep", "999"])
         os.kill(task, 9)
         time.sleep(999)
 
 Seat(Killer, "processes", None).submit(("reset", os.getpid())).result()
 """
-    # The child holds the pipe too, so this returns only once it has ended.
+    # The world and its own child hold the pipe too, so this returns only once they have ended.
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
     assert (ended.returncode, ended.stderr) == (-9, b"False\n")

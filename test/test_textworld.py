@@ -84,6 +84,7 @@ def test_a_users_game_files(tmp_path):
         ("textworld", "use textworld:CHALLENGE"),
         ("textworld:cook", "neither a challenge"),
         ("textworld:cooking,level=2", "no option level"),
+        ("textworld:cooking,hints=no", "true or false"),
         ("textworld:cooking,go=2", "1, 6, 9 or 12"),
         ("textworld:cooking,cut=no", "such as true"),
         ("textworld:coin_collector,level=0", "between 1 and 300"),

@@ -190,7 +190,7 @@ class RLSettings:
     temperature: Annotated[float, "At which the agent explores."] = 1.0
     max_turns: Annotated[int | None, "Truncate an episode after this many turns."] = None
     num_envs: Annotated[int, "Tasks played at once, by each worker."] = 8
-    turns_per_update: Annotated[int, "Turns collected for an update, at least."] = 128
+    turns_per_update: Annotated[int, "Turns collected for an update."] = 128
     workers: Annotated[int, "Processes that collect. With 0, the learner does."] = 0
     asynchronous: Annotated[bool, "Let the workers go on while the learner works."] = False
     max_lag: Annotated[

@@ -42,7 +42,7 @@ def collect(
     from torchrl_actprm.envs import make_env
     from torchrl_actprm.trainers import collect_logs
 
-    setup = {"split": split, "max_turns": max_turns, "seed": seed}
+    setup = {"split": split, "max_turns": max_turns, "max_episodes": None, "seed": seed}
     world = make_env(env, num_envs=num_envs, **setup, **options.action_form(env, actions, None))
     if episodes is None:
         episodes = _EPISODES if world.tasks is None else min(_EPISODES, len(world.tasks))
@@ -117,7 +117,7 @@ def evaluate(
     setup |= options.action_form(env, actions, run)
     if split is None and run is None and is_unsplit(env):
         setup["split"] = "all"
-    world = make_env(env, num_envs=num_envs, **setup)
+    world = make_env(env, num_envs=num_envs, max_episodes=None, **setup)
     world.max_episodes = episodes or (_EPISODES if world.tasks is None else len(world.tasks))
     how: dict[str, Any]
     if expert or random:
@@ -131,9 +131,12 @@ def evaluate(
         lm = options.load_model(model, run, loading, seed=seed)
         policy = Agent(lm, decoding=decoding, seed=seed, **how)
     result = trainers.evaluate(world, policy, progress=True)
+    if result.faults == result.episodes:
+        raise ActPRMError("every episode was lost to a fault; the warnings above give the causes")
     record = (
         {k: v for k, v in vars(result).items() if k != "transcripts"} | how | {"env": env} | setup
     )
     lines = [f"{env}, {setup['split']} tasks: {describe(result)}; decoding: {record['decoding']}"]
+    lines += ["  Without the lost episodes:"] * bool(result.goals and result.faults)
     lines += [f"  {rate:4.0%}  {goal}" for goal, rate in result.goals.items()]
     print(json.dumps(record) if as_json else "\n".join(lines))

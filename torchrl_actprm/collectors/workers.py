@@ -16,6 +16,8 @@ from torch import nn
 
 from torchrl_actprm.envs.base import TextEnv
 
+_IDLE_STEP_SECONDS = 0.02
+
 
 def _end_with_learner() -> None:
     """A worker that is writing a batch to a killed learner would wait for ever, model and all."""
@@ -33,6 +35,8 @@ def _start_env(path: Path, index: int, count: int, *, lockstep: bool) -> TextEnv
     env = _load(path)
     env.shard(index, count)
     env.lockstep = lockstep
+    if count > 1:  # The others may not get far ahead, so a stalled worker hands in idle batches.
+        env.longest_wait = _IDLE_STEP_SECONDS
     return env
 
 

@@ -78,6 +78,7 @@ class TextEnv(EnvBase):
     batch_locked = True
     # If not, a row whose world is slow looks idle until it answers. ``LateTurns`` mends the batch.
     lockstep = True
+    longest_wait: float | None = None  # Out of lockstep, a step may then return no answer at all.
     _flags: tuple[str, ...] = ()  # The fields of Row that a subclass also observes.
 
     def __init__(

@@ -3,9 +3,9 @@
 Every episode that is dealt ends in one frame, with ``episode_end`` or else with ``fault``.
 """
 
-import math
 import time
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -23,8 +23,9 @@ from torchrl_actprm.worlds.gym import as_world
 from torchrl_actprm.worlds.hosts import Fault
 from torchrl_actprm.worlds.seat import Seat
 
-_EPISODES_A_SEED = 2**32
-_FAULTS_A_ROW = 8
+_TASKS_A_SPLIT = 2**32 // len(SPLITS)  # Many generators take no larger seed.
+_EPISODES_A_SEED = 10_000_019
+_LOSSES_A_ROW = 8
 
 
 @dataclass
@@ -34,8 +35,12 @@ class _Play:
     seat: Seat
     pending: Future[tuple[Any, Any]] | None = None
     action: Message | None = None  # None while the pending call is a reset.
-    advice: Message | None = None
+    advice: Message | Fault | None = None
     fault: Fault | None = None  # It ends the episode at the row's next step.
+
+    def take(self, advice: Message | Fault | None) -> None:
+        self.advice = advice
+        self.fault = advice if isinstance(advice, Fault) and advice.broken else None
 
 
 def _after(row: Row, action: Message, outcome: Outcome) -> Row:
@@ -47,8 +52,6 @@ def _after(row: Row, action: Message, outcome: Outcome) -> Row:
     texts = (seen,) * count if isinstance(seen, str) else seen
     if not isinstance(texts, tuple) or [isinstance(t, str) for t in texts] != [True] * count:
         raise ActPRMError(f"an observation must be a text, or a tuple of one a call, not {seen!r}")
-    if not math.isfinite(outcome.reward):
-        raise ActPRMError(f"a world's reward must be finite, not {outcome.reward}")
     results = [Message("tool", t, tool_call_id=c.id) for c, t in zip(calls, texts, strict=False)]
     observation = row.observation.extended(
         replace(action, tool_calls=calls), *(results or [Message("user", texts[0])])
@@ -133,11 +136,11 @@ class WorldEnv(TextEnv):
             seed=seed,
         )
         self.name, self.tasks, self._split = name, tasks, split
-        self._score = type(world).score
+        self._score = world.score
         self._seating = (make_world, parallel, timeout)
         self._plays: dict[int, _Play] = {}
         self._goals: dict[tuple[int, int], Mapping[str, bool]] = {}
-        self._advising, self._faults_in_a_row = False, 0
+        self._advising, self._lost_in_a_row = False, 0
         self._policy_seconds, self._handed_over = deque([0.0], maxlen=2), time.monotonic()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -156,11 +159,11 @@ class WorldEnv(TextEnv):
         """An episode's task. As a seed, it has its split's own remainder, so none is shared."""
         if self.tasks is not None:
             return self.tasks[self._shuffled(episode, len(self.tasks))]
-        return (self._seed * _EPISODES_A_SEED + episode) * len(SPLITS) + SPLITS.index(self._split)
+        number = (self._seed * _EPISODES_A_SEED + episode) % _TASKS_A_SPLIT
+        return number * len(SPLITS) + SPLITS.index(self._split)
 
     def expert_actions(self) -> list[Message]:
         """What the expert would do now, in each row. From now on, it plans along with each step."""
-        self._advising = True
         plays = {
             index: self._plays[index]
             for index, row in enumerate(self._rows)
@@ -168,16 +171,15 @@ class WorldEnv(TextEnv):
         }
         unadvised = [play for play in plays.values() if play.advice is None and play.fault is None]
         for play, asked in [(play, play.seat.submit(("expert",))) for play in unadvised]:
-            self._take_advice(play, asked.result()[0])
-        advice = {index: play.advice for index, play in plays.items()}
-        return [advice.get(index) or NO_ACTION for index in range(len(self._rows))]
-
-    def _take_advice(self, play: _Play, advice: Message | Fault | None) -> None:
-        play.advice, play.fault = (None, advice) if isinstance(advice, Fault) else (advice, None)
+            play.take(asked.result()[0])
+        self._advising = True
+        advice = {i: play.advice for i, play in plays.items() if isinstance(play.advice, Message)}
+        return [advice.get(index, NO_ACTION) for index in range(len(self._rows))]
 
     def _begin(self, index: int, episode: int) -> Conversation:
         if index not in self._plays:
-            self._plays[index] = _Play(Seat(*self._seating))
+            self._plays[index] = _Play(seat := Seat(*self._seating))
+            weakref.finalize(self, seat.close)
         if (play := self._plays[index]).pending is not None:
             wait([play.pending])
         play.action = None
@@ -188,6 +190,8 @@ class WorldEnv(TextEnv):
         play = self._plays[index]
         if play.fault is not None:
             return self._give_up(row, play.fault)
+        if isinstance(play.advice, Fault) and reply.message == NO_ACTION:
+            return self._give_up(row, play.advice)
         advise = self._advising and row.turn != self.max_turns
         play.action = reply.message
         play.pending = play.seat.submit(("step", reply.message), advise=advise)
@@ -202,7 +206,7 @@ class WorldEnv(TextEnv):
             wait(own)
         else:
             if stepping and len(own) == len(started):
-                wait(pending.values(), return_when=FIRST_COMPLETED)
+                wait(pending.values(), self.longest_wait, return_when=FIRST_COMPLETED)
             # Waiting longer than a turn of the policy would cost more than another turn does.
             wait(own, timeout=min(self._policy_seconds))
         for index in pending if stepping else [index for index in started if index in pending]:
@@ -215,24 +219,25 @@ class WorldEnv(TextEnv):
     def _receive(self, play: _Play, row: Row) -> Row:
         assert play.pending is not None
         (answer, advice), play.pending = play.pending.result(), None
-        self._take_advice(play, advice)
+        play.take(advice)
         row = replace(row, waiting=False)
         if isinstance(answer, Fault):
-            self._faults_in_a_row += 1
-            if self._faults_in_a_row >= _FAULTS_A_ROW * len(self._rows):
-                raise ActPRMError(f"{self.name} fails in every episode; lately, {answer.cause}")
             play.fault = answer
             return row if play.action is None else self._give_up(row, answer)
         if play.action is None:
-            if not answer.messages:
-                raise ActPRMError("a world's reset() must return at least one message")
             return replace(row, observation=answer)
-        self._faults_in_a_row = 0
         if answer.goals and self.max_episodes is not None:
             self._goals[row.episode, row.rollout] = answer.goals
-        return self._concluded(_after(row, play.action, answer))
+        row = self._concluded(_after(row, play.action, answer))
+        if row.ended:
+            self._lost_in_a_row = 0
+        return row
 
     def _give_up(self, row: Row, fault: Fault) -> Row:
+        self._goals.pop((row.episode, row.rollout), None)
+        self._lost_in_a_row += 1
+        if self.max_episodes is None and self._lost_in_a_row >= _LOSSES_A_ROW * len(self._rows):
+            raise ActPRMError(f"{self.name} fails in every episode; lately, {fault.cause}")
         where = f"episode {row.episode} (task {self.task(row.episode)}) at turn {row.turn}"
         warnings.warn(f"{self.name} lost {where}: {fault.cause}", ActPRMWarning, stacklevel=2)
         return replace(row, truncated=True, fault=True)

@@ -37,7 +37,7 @@ class Evaluation:
         mean_return: the rewards of an episode, undiscounted.
         mean_turns: actions an episode.
         goals: the success rate of each goal that the world names, such as a task type or an
-            achievement, over the episodes that had it.
+            achievement, over the episodes that had it and were not lost.
         score: the world's own figure from those rates, if it has one.
         decoding: ``"admissible"`` if every action was chosen from the env's list, ``"free"`` if
             none was, and otherwise ``"mixed"``.

@@ -27,6 +27,7 @@ from torchrl_actprm.trainers.run import Run
 from torchrl_actprm.trainers.validation import LIVE_ROWS, live_metrics
 
 _Estimator = Callable[[TensorDictBase], TensorDictBase | None]
+_FULL_ENOUGH = 0.75  # Or a few late turns would double an update.
 _SHUTDOWN_SECONDS = 3  # An asynchronous worker would finish a batch that nobody wants.
 
 
@@ -43,12 +44,14 @@ def _estimator(critic: Critic | None, settings: RLSettings) -> _Estimator:
 
 def _filled(batches: Iterable[TensorDictBase], turns: int) -> Iterator[TensorDictBase]:
     """Batches in which rows waited for their worlds are joined until they hold enough turns."""
-    held = []
+    held, count = [], 0
     for batch in batches:
-        held.append(batch)
-        if sum(int((each["episode"] >= 0).sum()) for each in held) >= turns:
+        if answered := int((batch["episode"] >= 0).sum()):
+            held.append(batch)
+            count += answered
+        if count >= _FULL_ENOUGH * turns:
             yield batch if len(held) == 1 else joined(held)
-            held = []
+            held, count = [], 0
 
 
 def _estimated(

@@ -67,7 +67,8 @@ class ALFWorld(World):
     ) -> None:
         require("alfworld")
         check_choice("expert", expert, Expert)
-        self._types = task_types.split("+") if isinstance(task_types, str) else list(task_types)
+        listed = isinstance(task_types, list | tuple)
+        self._types = task_types if listed else str(task_types).split("+")
         for name in self._types:
             check_choice("a task type", name, TaskType)
         if folder is None:

@@ -2,6 +2,7 @@
 
 import difflib
 import io
+import threading
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from itertools import count
@@ -29,6 +30,7 @@ _MOVES = {  # minigrid's action, the tool's description, and the effect.
 }
 _MOST_SUBGOALS = 1000
 _MOST_DRAWS = 100_000
+_STDOUT = threading.Lock()  # Redirections that overlapped would restore each other's buffers.
 
 
 def level_ids() -> dict[str, str]:
@@ -82,7 +84,7 @@ class BabyAIWorld(World):
         made: Any = mixed_level(self._name, task) if self._id is None else gymnasium.make(self._id)
         self._level: Any = made.unwrapped
         self._level._rand_int = _impatient(self._level._rand_int)
-        with redirect_stdout(io.StringIO()):  # The generator prints each layout that it rejects.
+        with _STDOUT, redirect_stdout(io.StringIO()):  # The generator prints what it rejects.
             self._level.reset(seed=task)
         self._turns = 0
         self._bot: Any = None

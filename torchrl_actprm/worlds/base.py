@@ -1,10 +1,11 @@
 """What a world is."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Any, Literal, SupportsFloat
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.conversation import Conversation, Message
@@ -16,6 +17,11 @@ Parallel = Literal["none", "threads", "processes"]
 
 class ExpertError(Exception):
     """An expert cannot go on with this task."""
+
+
+def check_messages(name: str, messages: object) -> None:
+    if not isinstance(messages, tuple) or not all(isinstance(m, Message) for m in messages):
+        raise ActPRMError(f"a world's {name} must be a tuple of Message, not {messages!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +47,12 @@ class Outcome:
     invalid: bool = False
     admissible: tuple[Message, ...] | None = None
     goals: Mapping[str, bool] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.reward, SupportsFloat) or not math.isfinite(self.reward):
+            raise ActPRMError(f"a world's reward must be a finite number, not {self.reward!r}")
+        if self.admissible is not None:
+            check_messages("admissible", self.admissible)
 
 
 class World(ABC):

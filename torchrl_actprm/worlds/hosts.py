@@ -9,9 +9,10 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import IO, Any
@@ -28,9 +29,10 @@ _CLOSE_SECONDS = 5
 
 @dataclass(frozen=True)
 class Fault:
-    """Why a world gave no answer."""
+    """Why a world gave no answer, and whether it must be replaced."""
 
     cause: str
+    broken: bool = True
 
 
 def start_thread(target: Callable[..., object], *arguments: object) -> None:
@@ -55,7 +57,7 @@ class Host:
         except ActPRMError as error:
             return error
         except ExpertError as error:
-            return Fault(f"gave up: {error}")
+            return Fault(f"gave up: {error}", broken=method != "expert")
         except (Exception, SystemExit) as error:  # noqa: BLE001 - The env reports each fault.
             place = traceback.extract_tb(error.__traceback__)[-1]
             return Fault(f"raised {error!r} at {place.filename}:{place.lineno}")
@@ -148,25 +150,38 @@ class ProcessHost(ThreadHost):
         return answer
 
 
+@contextmanager
+def _ending_the_process() -> Iterator[None]:
+    """With whatever the world started: the process leads a group of its own."""
+    try:
+        yield
+    except BaseException:  # noqa: BLE001
+        traceback.print_exc()
+    if os.name == "posix":
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)
+
+
 def serve() -> None:
     """The main function of a world's process. It ends when its parent does, even in mid-call."""
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # What a library prints goes to stderr.
     sys.stdout = sys.stderr
-    waiting: SimpleQueue[Request] = SimpleQueue()
+    waiting: SimpleQueue[Request | None] = SimpleQueue()
 
     def listen() -> None:
-        try:
-            while True:
-                waiting.put(pickle.load(requests))
-        except EOFError:
-            os._exit(0)
-        finally:
-            traceback.print_exc()
-            os._exit(1)
+        with _ending_the_process():
+            with suppress(EOFError):  # The parent has gone.
+                while True:
+                    waiting.put(pickle.load(requests))
+            waiting.put(None)
+            time.sleep(_CLOSE_SECONDS)
 
     start_thread(listen)
     host = Host()
-    while True:
-        _send(answers, host.answer(waiting.get()))
+    with _ending_the_process():
+        with suppress(BrokenPipeError):
+            while (request := waiting.get()) is not None:
+                _send(answers, host.answer(request))
+        host.close()

@@ -4,11 +4,12 @@ import threading
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
 from torchrl_actprm.data.conversation import Conversation, Message
-from torchrl_actprm.worlds.base import Outcome, Parallel
+from torchrl_actprm.worlds.base import Outcome, Parallel, check_messages
 from torchrl_actprm.worlds.hosts import (
     Fault,
     Host,
@@ -31,7 +32,7 @@ class Seat:
     ) -> None:
         self._make_world, self._parallel, self._timeout = make_world, parallel, timeout
         self._host: Host | None = None
-        self._lock, self._closed = threading.Lock(), False
+        self._lock, self._closed = threading.RLock(), False
 
     def submit(self, request: Request, *, advise: bool = False) -> Future[tuple[Any, Any]]:
         """The answer and, if wanted, the expert's next action. Either may be a ``Fault``."""
@@ -69,13 +70,19 @@ class Seat:
         if isinstance(answer, ActPRMError):
             raise answer
         if isinstance(answer, Fault):
-            self._dismiss()
-            return Fault(f"its {request[0]}() {answer.cause}")
+            if answer.broken:
+                self._dismiss()
+            return replace(answer, cause=f"its {request[0]}() {answer.cause}")
         if not isinstance(answer, wanted := _RETURNS[request[0]]):
             raise ActPRMError(
                 f"a world's {request[0]}() must return {wanted.__name__}, "
                 f"not {type(answer).__name__}"
             )
+        if isinstance(answer, Conversation):
+            check_messages("messages", answer.messages)
+            check_messages("admissible", answer.admissible)
+            if not answer.messages:
+                raise ActPRMError("a world's reset() must return at least one message")
         return answer
 
     def _dismiss(self) -> object:

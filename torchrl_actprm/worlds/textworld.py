@@ -63,6 +63,8 @@ class TextWorld(World):
 
     def __init__(self, source: str, *, hints: bool = False, **settings: Any) -> None:
         require("textworld")
+        if not isinstance(hints, bool):
+            raise ActPRMError(f"hints must be true or false, not {hints!r}")
         self._games = Challenge(source, settings) if source in CHALLENGES else _own_games(source)
         if settings and source not in CHALLENGES:
             raise ActPRMError(f"a game file has no option {', '.join(settings)}")
