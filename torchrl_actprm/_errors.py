@@ -1,6 +1,8 @@
 """The package's error and warning types, and the argument checks that raise them."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, get_args
 
 
@@ -10,6 +12,15 @@ class ActPRMError(ValueError):
 
 class ActPRMWarning(UserWarning):
     """The work goes on, but more slowly or less usefully than the user may expect."""
+
+
+@contextmanager
+def at(place: str) -> Iterator[None]:
+    """Put a place before the message of a mistake."""
+    try:
+        yield
+    except ActPRMError as error:
+        raise ActPRMError(f"{place}: {error}") from error
 
 
 def check_range(name: str, value: float | None, low: float, high: float = math.inf) -> None:

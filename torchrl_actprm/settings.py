@@ -43,7 +43,51 @@ def _check_unused(settings: object, names: tuple[str, ...], needed: str) -> None
 
 
 @dataclass(frozen=True, kw_only=True)
-class ActPRMSettings:
+class LogSettings:
+    """What every run on logs has."""
+
+    calls_only: Annotated[bool, "Train on tool calls only. Plain replies stay as context."] = False
+    max_turns: Annotated[int | None, "Replay at most this many steps of an episode."] = None
+    updates: Annotated[int | None, "Optimizer steps. By default, about one pass over the logs."] = (
+        None
+    )
+    time_limit: Annotated[float | None, "Start no update after this many seconds."] = None
+    steps_per_update: Annotated[int, "Logged steps an update, at least."] = 16
+    learning_rate: Annotated[
+        float | None, "Falls linearly over the run. By default 1e-4, or 1e-5 without LoRA."
+    ] = None
+    max_grad_norm: Annotated[float, "Clip the gradient to this norm."] = 1.0
+    held_out: Annotated[float, "The share of the tasks kept for validation."] = 0.1
+    eval_every: Annotated[int, "Updates between validations, each of which saves the model."] = 25
+    eval_steps: Annotated[int, "Held-out steps that a validation scores."] = 32
+    env: Annotated[
+        str | None, "A live env whose validation tasks pick the best checkpoint, by success."
+    ] = None
+    env_episodes: Annotated[int, "Episodes that a validation plays there."] = 32
+    env_max_turns: Annotated[int | None, "The turn limit of those episodes."] = None
+    seed: Annotated[int, "Decides the order, the samples and a new adapter."] = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class SFTSettings(LogSettings):
+    """How to clone. ``actprm sft --help`` describes each field.
+
+    Examples:
+        >>> SFTSettings(think=False).steps_per_update
+        16
+    """
+
+    think: Annotated[bool | None, "Train the logs' thoughts too. By default, if they have any."] = (
+        None
+    )
+    num_envs: Annotated[int, "Episodes that an update takes its steps from."] = 4
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActPRMSettings(LogSettings):
     """How to train. ``actprm train --help`` describes each field.
 
     Examples:
@@ -92,29 +136,9 @@ class ActPRMSettings:
     max_ratio: Annotated[
         float | None, "Weigh on-policy thoughts by importance ratios, capped here."
     ] = None
-    calls_only: Annotated[bool, "Train on tool calls only. Plain replies stay as context."] = False
-    max_turns: Annotated[int | None, "Replay at most this many steps of an episode."] = None
-    updates: Annotated[int | None, "Optimizer steps. By default, about one pass over the logs."] = (
-        None
-    )
-    time_limit: Annotated[float | None, "Start no update after this many seconds."] = None
-    steps_per_update: Annotated[int, "Logged steps an update, at least."] = 16
     num_envs: Annotated[
         int | None, "Episodes replayed at once. By default 4, or 1 in rollouts mode."
     ] = None
-    learning_rate: Annotated[
-        float | None, "Falls linearly over the run. By default 1e-4, or 1e-5 without LoRA."
-    ] = None
-    max_grad_norm: Annotated[float, "Clip the gradient to this norm."] = 1.0
-    held_out: Annotated[float, "The share of the tasks kept for validation."] = 0.1
-    eval_every: Annotated[int, "Updates between validations, each of which saves the model."] = 25
-    eval_steps: Annotated[int, "Held-out steps that a validation scores."] = 32
-    env: Annotated[
-        str | None, "A live env whose validation tasks pick the best checkpoint, by success."
-    ] = None
-    env_episodes: Annotated[int, "Episodes that a validation plays there."] = 32
-    env_max_turns: Annotated[int | None, "The turn limit of those episodes."] = None
-    seed: Annotated[int, "Decides the order, the samples and a new adapter."] = 0
 
     def __post_init__(self) -> None:
         _check_fields(self)

@@ -9,7 +9,7 @@ import typer
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
 from torchrl_actprm._progress import note
-from torchrl_actprm.cli import demo, learn, play, rl
+from torchrl_actprm.cli import demo, learn, logs, play, relabel, rl
 
 app = typer.Typer(
     help="Learn the thoughts behind action-only logs, and go on with online RL.",
@@ -19,10 +19,14 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(play.collect)
+app.command()(logs.inspect)
+app.command()(logs.convert)
 app.command()(learn.train)
-app.command()(learn.relabel)
+app.command()(relabel.relabel)
+app.command()(learn.sft)
 app.command()(rl.rl)
 app.command("eval")(play.evaluate)
+app.command()(learn.export)
 
 
 def _refuse(cause: str) -> NoReturn:

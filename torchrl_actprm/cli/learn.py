@@ -1,35 +1,18 @@
-"""The commands that work on logs: ``train`` and ``relabel``."""
+"""The commands that make a model of logs: ``train``, ``sft`` and ``export``."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm._progress import duration, note
-from torchrl_actprm.cli import options
-from torchrl_actprm.data import Episode, read_examples, read_logs, successful, write_logs
-from torchrl_actprm.data.files import check_unused, check_writable
-from torchrl_actprm.settings import ActPRMSettings
+from torchrl_actprm._progress import duration
+from torchrl_actprm.cli import options, reading
+from torchrl_actprm.data import read_examples
+from torchrl_actprm.data.files import check_unused
+from torchrl_actprm.settings import ActPRMSettings, SFTSettings
 
 if TYPE_CHECKING:
     from torchrl_actprm.trainers import Run
-
-_AllEpisodes = Annotated[
-    bool, typer.Option("--all-episodes", help="Use the episodes that failed, too.")
-]
-
-
-def _episodes(logs: Path, *, all_episodes: bool, limit: int | None) -> list[Episode]:
-    episodes = read_logs(logs)
-    kept = episodes if all_episodes else successful(episodes)
-    if not kept:
-        raise ActPRMError(f"no episode in {logs} has a reward above 0; pass --all-episodes")
-    failed = len(episodes) - len(kept)
-    why = f"; {failed} failed, and --all-episodes would keep them" if failed else ""
-    note(f"Using {len(kept[:limit])} of {len(episodes)} episodes{why}.")
-    return kept[:limit]
 
 
 def print_summary(run: "Run") -> None:
@@ -38,7 +21,7 @@ def print_summary(run: "Run") -> None:
     for name, curve in run.metrics().items():
         if name.startswith("validation/likelihood_"):
             kind = name.removeprefix("validation/likelihood_").replace("_", " ")
-            print(f"Held-out action likelihood, {kind}: {curve[0][1]:.3f} -> {curve[-1][1]:.3f}")
+            print(f"Held-out likelihood, {kind}: {curve[0][1]:.3f} -> {curve[-1][1]:.3f}")
         elif name == "validation/success_rate":
             print(f"Validation success: {', '.join(f'{v:.0%} at update {u}' for u, v in curve)}")
     for phase, count in record["tokens"].items():
@@ -54,10 +37,11 @@ def print_summary(run: "Run") -> None:
     print(f"Best model: {run.best} (update {best['update']}, by {best['picked_by']})")
 
 
+@options.flags("how", reading.LogFlags)
 @options.flags("loading", options.ModelFlags)
 @options.flags("changes", ActPRMSettings)
 def train(
-    logs: options.Logs,
+    logs: reading.Logs,
     *,
     out: options.OutRun,
     model: options.StartModel = None,
@@ -68,10 +52,11 @@ def train(
     ] = None,
     lora_rank: options.LoraRank = None,
     tree_tokens: options.TreeTokens = 2048,
-    all_episodes: _AllEpisodes = False,
+    all_episodes: reading.AllEpisodes = False,
     max_episodes: options.MaxEpisodes = None,
     changes: options.Given,
     loading: options.Given,
+    how: options.Given,
 ) -> None:
     """Learn to think before the logged actions, by Act-PRM."""
     settings = (
@@ -81,7 +66,7 @@ def train(
     )
     read_examples(settings.examples)
     check_unused(out)
-    episodes = _episodes(logs, all_episodes=all_episodes, limit=max_episodes)
+    episodes = reading.read_episodes(logs, how, all_episodes=all_episodes, limit=max_episodes)
 
     from torchrl_actprm.trainers import train_actprm
 
@@ -90,48 +75,47 @@ def train(
     print_summary(train_actprm(lm, episodes, out, settings=settings, progress=True))
 
 
+@options.flags("how", reading.LogFlags)
 @options.flags("loading", options.ModelFlags)
-def relabel(
-    logs: options.Logs,
+@options.flags("changes", SFTSettings)
+def sft(
+    logs: reading.Logs,
     *,
-    from_run: Annotated[Path, typer.Option("--from", help="The run whose best model to use.")],
-    out: options.OutFile,
-    proposal: Annotated[
-        Literal["hindsight", "state"], typer.Option(help="Whether proposals see the logged action.")
-    ] = "hindsight",
-    num_thoughts: Annotated[
-        int | None, typer.Option(help="Candidates a step. [default: the run's]")
-    ] = None,
-    all_episodes: Annotated[
-        bool,
-        typer.Option("--all-episodes/--successful-only", help="Whether to keep failed episodes."),
-    ] = True,
+    out: options.OutRun,
+    model: options.StartModel = None,
+    from_run: options.FromRun = None,
+    lora_rank: options.LoraRank = None,
+    tree_tokens: options.TreeTokens = 2048,
+    all_episodes: reading.AllEpisodes = False,
     max_episodes: options.MaxEpisodes = None,
-    num_envs: options.NumEnvs = 4,
-    seed: options.Seed = 0,
-    overwrite: options.Overwrite = False,
+    changes: options.Given,
     loading: options.Given,
+    how: options.Given,
 ) -> None:
-    """Write the logs again, with the best thought before each action."""
-    episodes = _episodes(logs, all_episodes=all_episodes, limit=max_episodes)
-    if out.exists() and out.samefile(logs):
-        raise ActPRMError(f"{out} is the input; name another file")
-    check_writable(out, overwrite=overwrite)
+    """Clone the logs' thoughts and actions, or their actions alone."""
+    settings = SFTSettings(**changes)
+    check_unused(out)
+    episodes = reading.read_episodes(logs, how, all_episodes=all_episodes, limit=max_episodes)
 
-    from torchrl_actprm import trainers
-    from torchrl_actprm.trainers.parts import make_sampler, make_scorer
+    from torchrl_actprm.trainers import train_sft
 
-    run = trainers.Run(from_run)
-    saved = run.settings()
-    settings = replace(saved if isinstance(saved, ActPRMSettings) else ActPRMSettings(), seed=seed)
-    lm = options.load_model(None, run, loading, seed=seed)
-    count = settings.num_thoughts if num_thoughts is None else num_thoughts
-    labelled = trainers.relabel(
-        episodes,
-        make_sampler(lm, settings, proposal=proposal, num_thoughts=count),
-        make_scorer(lm, settings),
-        num_envs=num_envs,
-        calls_only=settings.calls_only,
-        progress=True,
-    )
-    print(f"Wrote {write_logs(labelled, out, overwrite=overwrite)} episodes to {out}.")
+    start = options.open_run(model, from_run)
+    lm = options.load_trainee(model, start, loading, settings.seed, lora_rank, tree_tokens)
+    print_summary(train_sft(lm, episodes, out, settings=settings, progress=True))
+
+
+def export(
+    run: Annotated[Path, typer.Argument(help="The run whose best model to export.")],
+    *,
+    out: Annotated[Path, typer.Option(help="The model folder to create.")],
+    precision: Annotated[Literal["fp32", "bf16"], typer.Option(help="Of its weights.")] = "fp32",
+) -> None:
+    """Merge a run's adapter into a model that plain transformers loads."""
+    check_unused(out)
+
+    from torchrl_actprm.lm import export_model, folders
+    from torchrl_actprm.trainers import Run
+
+    folders.hide_progress()
+    export_model(Run(run).best, out, precision=precision)
+    print(f"Wrote the model to {out}.")

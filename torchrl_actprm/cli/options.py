@@ -21,14 +21,12 @@ if TYPE_CHECKING:
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Given = dict[str, Any]
 
-Logs = Annotated[Path, typer.Argument(help="Canonical JSONL, or tau-bench results.")]
-Env = Annotated[
-    str,
-    typer.Argument(
-        help="babyai:LEVEL, textworld:CHALLENGE, textworld:FOLDER, alfworld:FOLDER, crafter, "
-        "crafter:GOAL or package.module:factory. Options follow as ,NAME=VALUE."
-    ),
-]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+ENV_HELP = (
+    "babyai:LEVEL, textworld:CHALLENGE, textworld:FOLDER, alfworld:FOLDER, crafter, crafter:GOAL "
+    "or package.module:factory. Options follow as ,NAME=VALUE."
+)
+Env = Annotated[str, typer.Argument(help=ENV_HELP)]
 OutFile = Annotated[Path, typer.Option(help="The JSONL file to write.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace that file if it exists.")]
 Model = Annotated[str | None, typer.Option(help="A hub name or a model folder.")]

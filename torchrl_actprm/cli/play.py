@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.cli import options
+from torchrl_actprm.cli import options, reading
+from torchrl_actprm.cli.offline import evaluate_offline
 from torchrl_actprm.data import successful, write_logs
 from torchrl_actprm.data.files import check_writable
 from torchrl_actprm.settings import EVAL_TEMPERATURE
@@ -64,10 +65,15 @@ def describe(result: "Evaluation") -> str:
     )
 
 
+@options.flags("reads", reading.LogFlags)
 @options.flags("loading", options.ModelFlags)
 def evaluate(
-    env: options.Env,
+    env: Annotated[str | None, typer.Argument(help=options.ENV_HELP)] = None,
     *,
+    logs: Annotated[
+        str | None, typer.Option(help="With no env: compare generated actions with these logs'.")
+    ] = None,
+    all_episodes: reading.AllEpisodes = False,
     from_run: options.FromRun = None,
     model: options.Model = None,
     expert: Annotated[bool, typer.Option("--expert", help="Play the env's expert.")] = False,
@@ -101,18 +107,39 @@ def evaluate(
     ] = None,
     num_envs: options.NumEnvs = 32,
     seed: options.Seed = 0,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: options.AsJson = False,
     loading: options.Given,
+    reads: options.Given,
 ) -> None:
-    """Measure how often a policy wins."""
+    """Measure how often a policy wins, or acts as some logs do."""
     if [from_run is not None, model is not None, expert, random].count(True) != 1:
         raise ActPRMError("give exactly one of --from RUN, --model, --expert and --random")
+    if (env is None) == (logs is None):
+        raise ActPRMError("give an env or --logs, and not both")
+    if logs is None and (reads or all_episodes):
+        raise ActPRMError("the flags that say how to read logs need --logs")
+    if logs is not None and (expert or random or actions or decoding or split not in (None, "all")):
+        raise ActPRMError("--expert, --random, --actions, --decoding and named splits need an env")
 
     from torchrl_actprm import trainers
     from torchrl_actprm.envs.registry import is_unsplit, make_env
     from torchrl_actprm.modules import Agent, ExpertPolicy, UniformPolicy
 
     run = options.open_run(model, from_run)
+    trained = options.way_of_acting(run)
+    think = trained.get("think", True) if think is None else think
+    if env is None:
+        return evaluate_offline(
+            reading.read_episodes(str(logs), reads, all_episodes=all_episodes, limit=None),
+            model,
+            run,
+            every_task=split == "all",
+            episodes=episodes or _EPISODES,
+            acting={"think": think, "temperature": temperature, "seed": seed},
+            replaying={"num_envs": num_envs, "max_turns": max_turns},
+            loading=loading,
+            as_json=as_json,
+        )
     setup = {"split": split or "test", "max_turns": max_turns, "seed": seed}
     setup |= options.action_form(env, actions, run)
     if split is None and run is None and is_unsplit(env):
@@ -124,8 +151,6 @@ def evaluate(
         policy = ExpertPolicy(world) if expert else UniformPolicy(seed=seed)
         how = {"decoding": "expert" if expert else "random"}
     else:
-        trained = options.way_of_acting(run)
-        think = trained.get("think", True) if think is None else think
         decoding = trained.get("decoding", "auto") if decoding is None else decoding
         how = {"think": think, "temperature": temperature}
         lm = options.load_model(model, run, loading, seed=seed)

@@ -2,16 +2,20 @@
 
 from torchrl_actprm.data.context import Context
 from torchrl_actprm.data.conversation import Conversation, Episode, Message, ToolCall
+from torchrl_actprm.data.formats.tables import Columns
 from torchrl_actprm.data.logs import read_logs, write_logs
+from torchrl_actprm.data.reader import LogReader
 from torchrl_actprm.data.reply import Candidates, Reply, Thought
 from torchrl_actprm.data.splits import split_by_task, successful
 from torchrl_actprm.data.worked_examples import WorkedExample, read_examples
 
 __all__ = [
     "Candidates",
+    "Columns",
     "Context",
     "Conversation",
     "Episode",
+    "LogReader",
     "Message",
     "Reply",
     "Thought",

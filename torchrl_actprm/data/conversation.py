@@ -30,6 +30,7 @@ class Message:
         thought: the reasoning before an action.
         tool_calls: the calls that an assistant makes.
         tool_call_id: the call that a tool message answers.
+        trained: whether an assistant's message is a step to learn from, and not only context.
         extra: the log's other fields as a JSON object, kept only to be written back.
 
     Examples:
@@ -44,11 +45,24 @@ class Message:
     thought: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
+    trained: bool = True
     extra: str = field(default="{}", repr=False)
 
     def action(self, *, thought: str | None = None) -> "Message":
         """The action alone, without narration, and with ``thought`` as its only reasoning."""
         return replace(self, content=None if self.tool_calls else self.content, thought=thought)
+
+    @property
+    def logged_thought(self) -> str | None:
+        """The thought, or else the narration beside the calls."""
+        narration = (self.content or "").strip() if self.tool_calls else ""
+        return self.thought or narration or self.thought
+
+    def shown(self, *, thoughts: bool) -> "Message":
+        """The message as a model sees it in a log: with its logged thought, or with none."""
+        if self.role != "assistant":
+            return self
+        return self.action(thought=self.logged_thought if thoughts else None)
 
     @property
     def is_blank(self) -> bool:
@@ -102,6 +116,16 @@ class Episode:
     def action_indices(self) -> list[int]:
         """Where in ``messages`` the actions are."""
         return [i for i, message in enumerate(self.messages) if message.role == "assistant"]
+
+    @property
+    def step_indices(self) -> list[int]:
+        """Those of them that are learned from. An opening greeting follows from no state."""
+        messages = self.messages
+        first = next((i for i, m in enumerate(messages) if m.role != "system"), 0)
+        opens = bool(messages) and (first == 0 or not messages[first].tool_calls)
+        return [
+            i for i in self.action_indices if messages[i].trained and not (opens and i == first)
+        ]
 
 
 def task_length(messages: tuple[Message, ...]) -> int:

@@ -1,6 +1,5 @@
 """JSON files in and out. Every error names its place, and a failed write leaves no file."""
 
-import codecs
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -8,54 +7,24 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
-from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._errors import ActPRMError, at
+from torchrl_actprm.data.sources import file_records
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
 
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        return "utf-16" if file.read(2) in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig"
-
-
-def _loads(text: str, line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        where = f"line {line + error.lineno - 1}, column {error.colno}"
-        raise ActPRMError(f"{where}: not valid JSON ({error.msg})") from error
-    except (RecursionError, ValueError) as error:
-        raise ActPRMError(f"line {line}: the JSON is too deep or too large ({error})") from error
-
-
-def _records(file: TextIO) -> Iterator[tuple[str, Any]]:
-    lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
-    for index, (number, line) in enumerate(lines):
-        if index == 0 and (line.lstrip().startswith("[") or line.strip() == "{"):
-            document = _loads(line + file.read(), number)
-            items = document if isinstance(document, list) else [document]
-            yield from ((f"item {i}", item) for i, item in enumerate(items, 1))
-            return
-        yield f"line {number}", _loads(line.rstrip(), number)
-
-
 def read_records(path: PathLike, parse: Callable[[Any], T]) -> list[T]:
     """``parse`` of each record in a JSONL file or a JSON list."""
     parsed = []
-    try:
-        with Path(path).open(encoding=_encoding(Path(path))) as file:
-            for where, record in _records(file):
-                try:
+    with at(str(path)):
+        for where, value in file_records(Path(path)):
+            listed = isinstance(value, list)
+            for number, record in enumerate(value if listed else [value], 1):
+                with at(f"item {number}" if listed else where or "its record"):
+                    if isinstance(record, ActPRMError):
+                        raise record
                     parsed.append(parse(record))
-                except ActPRMError as error:
-                    raise ActPRMError(f"{where}: {error}") from error
-    except OSError as error:
-        raise ActPRMError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise ActPRMError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from error
-    except ActPRMError as error:
-        raise ActPRMError(f"{path}, {error}") from error
     if not parsed:
         raise ActPRMError(f"{path} holds no records")
     return parsed

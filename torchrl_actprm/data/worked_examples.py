@@ -7,7 +7,8 @@ from typing import Any
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.conversation import Message
 from torchrl_actprm.data.files import PathLike, read_records
-from torchrl_actprm.data.records import expect, parse_message
+from torchrl_actprm.data.formats.canonical import parse_message
+from torchrl_actprm.data.values import expect
 
 BUILT_IN = ("generic", "babyai")
 

@@ -8,17 +8,14 @@ from torchrl.data import NonTensor
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._tensordicts import stack_objects
-from torchrl_actprm.data.conversation import Conversation, Episode, Message
+from torchrl_actprm.data.conversation import Conversation, Episode
 from torchrl_actprm.data.reply import NO_ACTION, Candidates, Reply
 from torchrl_actprm.envs.base import IDLE, Row, TextEnv
 
 
 def steps_of(episode: Episode, *, calls_only: bool = False) -> list[int]:
-    """The indices of the messages that are replayed as steps.
-
-    A greeting that opens a log follows from no state, so it is only context.
-    """
-    steps = [i for i in episode.action_indices if i > 0]
+    """The indices of the messages that are replayed as steps."""
+    steps = episode.step_indices
     if calls_only:
         return [i for i in steps if episode.messages[i].tool_calls]
     for index in steps:
@@ -28,10 +25,6 @@ def steps_of(episode: Episode, *, calls_only: bool = False) -> list[int]:
                 f"message {index + 1} of {name} is an action with no text and no call; remove it"
             )
     return steps
-
-
-def _bare(messages: Sequence[Message]) -> tuple[Message, ...]:
-    return tuple(m.action() if m.role == "assistant" else m for m in messages)
 
 
 class LogReplayEnv(TextEnv):
@@ -47,6 +40,7 @@ class LogReplayEnv(TextEnv):
         num_envs: how many episodes are played at once.
         rollouts: how many adjacent rows play each of them in lockstep, each with its own thoughts.
         calls_only: whether only tool calls are steps. Plain replies then stay as context.
+        thoughts: whether the log's own thoughts stay, in ``logged_action`` and in the context.
         shuffle: whether each pass over the episodes takes them in a new order.
         max_turns: truncate an episode after this many steps.
         max_episodes: deal this many episodes, after which rows idle. By default, never stop.
@@ -66,6 +60,7 @@ class LogReplayEnv(TextEnv):
         num_envs: int = 1,
         rollouts: int = 1,
         calls_only: bool = False,
+        thoughts: bool = False,
         shuffle: bool = True,
         max_turns: int | None = None,
         max_episodes: int | None = None,
@@ -79,7 +74,12 @@ class LogReplayEnv(TextEnv):
             seed=seed,
         )
         self._logs = [
-            (_bare(e.messages), steps_of(e, calls_only=calls_only), e.tools) for e in episodes
+            (
+                tuple(m.shown(thoughts=thoughts) for m in e.messages),
+                steps_of(e, calls_only=calls_only),
+                e.tools,
+            )
+            for e in episodes
         ]
         if not self._logs:
             raise ActPRMError("there are no episodes to replay")

@@ -13,9 +13,9 @@ from transformers import PreTrainedTokenizerBase
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.context import Context, Messages, fit
 from torchrl_actprm.data.conversation import Conversation, Message
+from torchrl_actprm.data.hindsight import with_hindsight
 from torchrl_actprm.data.reply import Thought, Tokens, View
 from torchrl_actprm.data.worked_examples import WorkedExample
-from torchrl_actprm.lm.hindsight import with_hindsight
 from torchrl_actprm.lm.spans import Sample, Sampling
 from torchrl_actprm.lm.template import Template
 
@@ -38,6 +38,7 @@ class Chat:
         empty_thought: a thought's delimiters with nothing between them.
         no_thought: what a reply that doesn't think starts with: the empty thought if the model
             has a form of its own for thinking, and otherwise nothing.
+        end_tokens: those that end a turn.
         counts: of the ``prompts`` rendered, those ``windowed`` to fit, and the observations
             ``shortened`` in them.
 
@@ -74,7 +75,7 @@ class Chat:
         if last is None and tokenizer.eos_token_id is None:
             raise ActPRMError("the model's chat template has no token that ends a turn")
         self._turn_end = (tokenizer.eos_token_id,) if last is None else after[: last + 1]
-        self._stops = {self._turn_end[-1], tokenizer.eos_token_id, *end_tokens}
+        self.end_tokens = sorted({self._turn_end[-1], tokenizer.eos_token_id, *end_tokens} - {None})
         size = len(tokenizer) if vocab_size is None else vocab_size
         self._unused = tuple(range(len(tokenizer), size))
         banned = sorted(token for token in controls - set(self._closing) if token < size)
@@ -142,6 +143,23 @@ class Chat:
             raise ActPRMError("an action has no tokens: it needs some text or a tool call")
         return self._encode(self._template.action_text(action)) + self._turn_end
 
+    def thought_tokens(self, thought: str) -> Tokens:
+        """A logged thought's tokens, with its delimiters."""
+        return self.opening + self._encode(self._template.thought_text(thought)) + self._closing
+
+    def whole_text(self, state: Conversation) -> str:
+        """The prompt as text, as if the context had no length limit."""
+        shown = fit(state.messages, self.context, limit=self.max_tokens, fits=lambda _: True)
+        return self._template.prompt(shown.messages, state.tools)
+
+    def length(self, state: Conversation) -> int:
+        """The tokens of that text."""
+        return len(self._tokenize(self.whole_text(state)))
+
+    def portable_template(self) -> str:
+        """A chat template with which plain transformers renders that text."""
+        return self._template.portable(self.context)
+
     def thought_sampling(self, temperature: float) -> Sampling:
         """How thoughts are drawn: without control tokens, so that an action always follows."""
         return Sampling(temperature=temperature, banned=self._banned)
@@ -156,7 +174,7 @@ class Chat:
 
     def ends_action(self, tokens: Sequence[int]) -> bool:
         """Whether the last of these sampled tokens ends the turn."""
-        return tokens[-1] in self._stops
+        return tokens[-1] in self.end_tokens
 
     def read_thought(
         self, sample: Sample, *, temperature: float, proposal: View = "state", frozen: bool = False

@@ -1,20 +1,24 @@
 """Loading models, and the model folder: what transformers or peft saves, plus ``actprm.json``."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from peft import PeftConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from torchrl_actprm._errors import ActPRMError, check_choice
 from torchrl_actprm.data.context import Context
 from torchrl_actprm.data.files import read_versioned, write_versioned
+from torchrl_actprm.lm.chat import Chat
 
 FORMAT_VERSION = 1
+_UNLIMITED = 2**31
 _SETTINGS = "actprm.json"
 Precision = Literal["auto", "fp32", "bf16"]
 
@@ -43,8 +47,11 @@ def is_adapter(source: str) -> bool:
     return (Path(source) / "adapter_config.json").is_file()
 
 
-def load(source: str, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any]:
-    """A model and its tokenizer. For an adapter's folder, the model is the adapter's base."""
+def context_limit(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED
+
+
+def _load_with_tokenizer(source: str, load_base: Callable[[str], Any]) -> tuple[Any, Any]:
     base = (
         PeftConfig.from_pretrained(source).base_model_name_or_path if is_adapter(source) else source
     )
@@ -54,14 +61,26 @@ def load(source: str, dtype: torch.dtype, device: torch.device) -> tuple[Any, An
         base = str(Path(base).resolve())
     has_tokenizer = (Path(source) / "tokenizer_config.json").is_file()
     try:
-        model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
-        tokenizer = AutoTokenizer.from_pretrained(source if has_tokenizer else base)
+        return load_base(base), AutoTokenizer.from_pretrained(source if has_tokenizer else base)
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         raise ActPRMError(
             f"cannot load {base!r}; give a causal LM's hub name or folder ({cause})"
         ) from error
+
+
+def load(source: str, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any]:
+    """A model and its tokenizer. For an adapter's folder, the model is the adapter's base."""
+    load_base = partial(AutoModelForCausalLM.from_pretrained, dtype=dtype)
+    model, tokenizer = _load_with_tokenizer(source, load_base)
     return model.to(device), tokenizer
+
+
+def load_chat(source: str) -> Chat:
+    """How a model renders conversations, without its weights."""
+    config, tokenizer = _load_with_tokenizer(source, AutoConfig.from_pretrained)
+    context = read_settings(source).context
+    return Chat(tokenizer, context, max_tokens=context.max_tokens or context_limit(config))
 
 
 @dataclass(frozen=True)

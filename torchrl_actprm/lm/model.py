@@ -24,8 +24,6 @@ from torchrl_actprm.lm.logits import draw, log_distribution, score_spans
 from torchrl_actprm.lm.spans import Sample, Sampling, Scores, Span, TokenCount
 from torchrl_actprm.lm.support import enable_tree
 
-_UNLIMITED = 2**31
-
 
 class LanguageModel(nn.Module):
     """Any Hugging Face causal LM, with its chat rendering and its caches.
@@ -76,7 +74,7 @@ class LanguageModel(nn.Module):
         check_range("tree_tokens", tree_tokens, 1)
         context = Context() if context is None else context
         config = model.config.get_text_config()
-        limit = getattr(config, "max_position_embeddings", None) or _UNLIMITED
+        limit = folders.context_limit(config)
         check_range("max_tokens for this model", context.max_tokens, 1, limit)
         self._vocab_size = config.vocab_size
         self.hidden_size: int = model.get_output_embeddings().weight.shape[1]

@@ -15,20 +15,19 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.data import tool_calls
+from torchrl_actprm.data.context import HIDDEN, Context
 from torchrl_actprm.data.conversation import Message, ToolCall
-from torchrl_actprm.data.records import dumps
-from torchrl_actprm.lm import tool_calls
-
-Record = dict[str, Any]
+from torchrl_actprm.data.traces import BREAK, THOUGHT_CLOSING, THOUGHT_OPENING, one_line
+from torchrl_actprm.data.values import Record, dumps
+from torchrl_actprm.lm import portable
 
 _FALLBACK_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}"
     "{{ message.role | capitalize + ':\n' + message.content + eos_token + '\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ 'Assistant:\n' }}{% endif %}"
 )
-_FALLBACK_OPENING, _FALLBACK_CLOSING = "Thought:", "\nAction:\n"
 _SLOT = "ACTPRM_TURN_"
-_BREAK = "\u200b"
 _THOUGHT, _ACTION = "probed-thought", "probed-action"
 _USER = {"role": "user", "content": "probed-question"}
 _REPLY = {"role": "assistant", "content": _ACTION}
@@ -61,7 +60,9 @@ class Template:
         self._tokenizer = tokenizer
         if tokenizer.chat_template is None and tokenizer.eos_token is None:
             raise ActPRMError("the tokenizer has neither a chat template nor an end token")
-        self._source = _FALLBACK_TEMPLATE if tokenizer.chat_template is None else None
+        self._source = portable.unwrap(tokenizer.chat_template)
+        if tokenizer.chat_template is None:
+            self._source = _FALLBACK_TEMPLATE
         self._before, found, self.turn_end = self._probe([_USER, _REPLY]).partition(_ACTION)
         if not found:
             raise ActPRMError("the model's chat template cannot render a question and its answer")
@@ -72,6 +73,7 @@ class Template:
         header = past.partition(_USER["content"])[2].removeprefix(self.turn_end)
         greeting = self._probe([_REPLY, _USER], tools=[_TOOL] * self.native_tools)
         self._user_opens = header + _ACTION not in greeting
+        self._alternates = not self._probe([_USER, _REPLY, _REPLY, _USER])
         source = str(self._source or tokenizer.chat_template)
         added = tokenizer.added_tokens_decoder.values()
         self.controls = {
@@ -82,7 +84,8 @@ class Template:
         reserved = self.controls | {_SLOT, *tool_calls.FALLBACK_TAGS}
         if self.native_thoughts:
             reserved |= {self.closing.strip()}
-        self._reserved = re.compile("|".join(map(re.escape, sorted(reserved))))
+        self._words = sorted(reserved)
+        self._reserved = re.compile("|".join(map(re.escape, self._words)))
 
     def _apply(self, records: list[Record], tools: Sequence[Record], prompt: bool) -> str:
         return self._tokenizer.apply_chat_template(
@@ -115,14 +118,15 @@ class Template:
         self.keeps_thoughts = not self.native_thoughts or _THOUGHT in self._probe(
             [_USER, thinking, _USER], prompt=True
         )
-        self.opening, self.closing = _FALLBACK_OPENING, _FALLBACK_CLOSING
-        self._past_opening, self._filler = _FALLBACK_OPENING, ""
+        self.opening, self.closing = THOUGHT_OPENING, THOUGHT_CLOSING
+        self._past_opening, self._fillers = THOUGHT_OPENING, list[str]()
         if self.native_thoughts:
             self.opening, self.closing = before[len(asked) :], closing
             # Some templates put an empty thought into the last turn, or all. Ours takes its place.
             shared = len(commonprefix([past, before]))  # noqa: RUF071 (these are not paths)
             self._past_opening = before[shared:]
-            self._filler = "|".join(re.escape(text[shared:]) for text in (self._before, past))
+            fillers = {text[shared:] for text in (self._before, past)} - {""}
+            self._fillers = sorted(fillers, key=len, reverse=True)
 
     def _native_call(self, name: str, arguments: Any) -> str:
         text = self._probe([_USER, _call_record(name, arguments)])
@@ -150,7 +154,7 @@ class Template:
     def escape(self, text: str) -> str:
         """Text that no longer spells a control token: a zero-width space breaks each one."""
         text = text.encode(errors="replace").decode()  # Tokenizers refuse lone surrogates.
-        return self._reserved.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
+        return self._reserved.sub(lambda match: match[0][0] + BREAK + match[0][1:], text)
 
     def action_text(self, action: Message) -> str:
         """An action as the model writes it."""
@@ -174,11 +178,11 @@ class Template:
             content = "" if calls else text
         return Message("assistant", (content or None) if calls else content, tool_calls=calls)
 
-    def _thought_text(self, thought: str) -> str:
-        thought = self.escape(thought).strip()
-        if not self.native_thoughts:
-            thought = "".join(f" {line}" for line in thought.split("\n") if line)
-        return self._past_opening + thought + self.closing
+    def thought_text(self, thought: str) -> str:
+        """A thought as the model writes it, between its delimiters."""
+        return (
+            self.escape(thought).strip() if self.native_thoughts else one_line(self.escape(thought))
+        )
 
     def _records(self, messages: Sequence[Message], tools: Sequence[str]) -> list[Record]:
         records: list[Record] = []
@@ -203,8 +207,10 @@ class Template:
                 record["role"] = "user"
             if merged and merged[-1]["role"] == record["role"] in ("system", "user"):
                 merged[-1]["content"] += "\n\n" + record["content"]
-            else:
-                merged.append(record)
+                continue
+            if self._alternates and merged and merged[-1]["role"] == record["role"] == "assistant":
+                merged.append({"role": "user", "content": ""})
+            merged.append(record)
         return merged
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[str] = ()) -> str:
@@ -218,11 +224,39 @@ class Template:
 
         def fill(match: re.Match[str]) -> str:
             message = messages[int(match[2])]
-            thought = message.thought
-            lead = (match[1] or "") if thought is None else self._thought_text(thought)
+            lead = match[1] or ""
+            if message.thought is not None:
+                lead = self._past_opening + self.thought_text(message.thought) + self.closing
             return lead + self.action_text(message)
 
-        text, filled = re.subn(f"({self._filler})?{_SLOT}([0-9]+)_", fill, text)
+        filler = "|".join(map(re.escape, self._fillers))
+        text, filled = re.subn(f"({filler})?{_SLOT}([0-9]+)_", fill, text)
         if filled != sum(message.role == "assistant" for message in messages):
             raise ActPRMError("the chat template drops or repeats assistant turns")
         return text
+
+    def portable(self, context: Context) -> str:
+        """A Jinja template that renders as :meth:`prompt` does, after ``context``."""
+        call = self.action_text(Message("assistant", tool_calls=(ToolCall("NAME", '{"x": 0}'),)))
+        if len(pieces := re.split(r'"NAME"|\{"x": 0\}', call)) != 3:
+            raise ActPRMError("the chat template's form of a call cannot be exported")
+        forms = {
+            name: getattr(context, name) for name in ("history", "observations", "keep_thoughts")
+        } | {
+            "native_thoughts": self.native_thoughts,
+            "native_tools": self.native_tools,
+            "has_system": self._has_system,
+            "user_opens": self._user_opens,
+            "alternates": self._alternates,
+            "opening": self._past_opening,
+            "closing": self.closing,
+            "fillers": self._fillers,
+            "call": pieces,
+            "result": tool_calls.fallback_result(_SLOT).split(_SLOT),
+            "listing": tool_calls.fallback_tools([_SLOT]).split(_SLOT),
+            "hidden": HIDDEN,
+            "slot": _SLOT,
+            "breaker": BREAK,
+            "reserved": self._words,
+        }
+        return portable.wrap(self._source or self._tokenizer.get_chat_template(), forms)

@@ -7,6 +7,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
 from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.data.reply import Reply
 from torchrl_actprm.envs.world import WorldEnv
 from torchrl_actprm.modules import common
@@ -28,6 +29,25 @@ class ExpertPolicy(TensorDictModuleBase):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         common.set_replies(tensordict, dict(enumerate(map(Reply, self._advise()))))
+        return tensordict
+
+
+class LoggedPolicy(TensorDictModuleBase):
+    """Repeats a replay env's ``logged_action``, with its thought if it has one.
+
+    Examples:
+        >>> log = Episode((Message("user", "Hello?"), Message("assistant", "Hi.")))
+        >>> get_objects(LogReplayEnv([log]).rollout(1, LoggedPolicy()), "action")[0].message.content
+        'Hi.'
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.in_keys, self.out_keys = ["logged_action"], ["action", "action_log_prob"]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        replies = map(Reply, get_objects(tensordict, "logged_action"))
+        common.set_replies(tensordict, dict(enumerate(replies)))
         return tensordict
 
 

@@ -1,20 +1,26 @@
 """Short loops over the other parts, and the folder that a run leaves."""
 
-from torchrl_actprm.settings import ActPRMSettings, RLSettings
+from torchrl_actprm.settings import ActPRMSettings, RLSettings, SFTSettings
 from torchrl_actprm.trainers.actprm import train_actprm
 from torchrl_actprm.trainers.live import Evaluation, collect_logs, evaluate
+from torchrl_actprm.trainers.offline import Rate, evaluate_logs
 from torchrl_actprm.trainers.relabel import relabel
 from torchrl_actprm.trainers.rl import train_rl
 from torchrl_actprm.trainers.run import Run
+from torchrl_actprm.trainers.sft import train_sft
 
 __all__ = [
     "ActPRMSettings",
     "Evaluation",
     "RLSettings",
+    "Rate",
     "Run",
+    "SFTSettings",
     "collect_logs",
     "evaluate",
+    "evaluate_logs",
     "relabel",
     "train_actprm",
     "train_rl",
+    "train_sft",
 ]

@@ -9,22 +9,22 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
 
-from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.collectors import make_collector
-from torchrl_actprm.data import Episode, split_by_task
+from torchrl_actprm.data import Episode
 from torchrl_actprm.data.files import PathLike
 from torchrl_actprm.data.reply import View
-from torchrl_actprm.envs.replay import LogReplayEnv, steps_of
+from torchrl_actprm.envs.replay import LogReplayEnv
 from torchrl_actprm.lm import LanguageModel
-from torchrl_actprm.modules import Agent, Critic
-from torchrl_actprm.settings import EVAL_TEMPERATURE, ActPRMSettings
-from torchrl_actprm.trainers.checks import FlatnessCheck, check_actions, check_context
+from torchrl_actprm.modules import Critic
+from torchrl_actprm.settings import ActPRMSettings
+from torchrl_actprm.trainers.checks import FlatnessCheck, check_context
+from torchrl_actprm.trainers.corpus import prepare
 from torchrl_actprm.trainers.metrics import batch_metrics
 from torchrl_actprm.trainers.monitor import Monitor
 from torchrl_actprm.trainers.optimizer import Optimizer, default_learning_rate
 from torchrl_actprm.trainers.parts import make_loss, make_sampler, make_scorer, make_weights
 from torchrl_actprm.trainers.run import Run
-from torchrl_actprm.trainers.validation import held_out_metrics, live_metrics, validation_env
+from torchrl_actprm.trainers.validation import held_out_metrics
 
 
 def _updates_a_pass(lengths: Sequence[int], settings: ActPRMSettings) -> int:
@@ -138,38 +138,16 @@ def train_actprm(
     """
     settings = ActPRMSettings() if settings is None else settings
     check_context(lm, settings)
-    check_actions(lm, episodes, calls_only=settings.calls_only)
-    usable = [e for e in episodes if steps_of(e, calls_only=settings.calls_only)]
-    if not usable:
-        raise ActPRMError(
-            f"the logs have no {'tool call' if settings.calls_only else 'action'} to train on"
-        )
-    train, held_out = split_by_task(usable, held_out=settings.held_out)
-    lengths = [
-        len(steps_of(e, calls_only=settings.calls_only)[: settings.max_turns]) for e in train
-    ]
-    settings = _resolved(settings, lm, lengths)
-    tools = any(episode.tools for episode in usable)
-    if settings.env is not None:  # A wrong name is refused now, and not at the first validation.
-        validation_env(settings.env, settings, tools=tools).close()
-
-    data = {
-        "train_episodes": len(train),
-        "train_steps": sum(lengths),
-        "held_out_episodes": len(held_out),
-        "episodes_without_steps": len(episodes) - len(usable),
-        "tools": tools,
-    }
+    corpus = prepare(lm, episodes, settings)
+    settings = _resolved(settings, lm, corpus.lengths)
 
     def validate(updates: int) -> dict[str, float]:
-        metrics = held_out_metrics(lm, held_out, settings) if held_out else {}
-        if settings.env is not None and updates > 0:
-            env = validation_env(settings.env, settings, tools=tools)
-            metrics |= live_metrics(Agent(lm, temperature=EVAL_TEMPERATURE), env)
-        return metrics
+        metrics = held_out_metrics(lm, corpus.held_out, settings) if corpus.held_out else {}
+        return metrics | (corpus.live_metrics(lm, settings, think=True) if updates else {})
 
     critic = None if settings.estimator == "group" else Critic(lm)
-    run = Run.create(out, settings, kind="actprm", model=lm.describe(), data=data)
+    run = Run.create(out, settings, kind="actprm", model=lm.describe(), data=corpus.record)
+    run.note_tasks(corpus.train)
     with Monitor(run, lm, settings, validate, critic=critic, show=progress).watching() as monitor:
-        _learn(lm, critic, train, settings, monitor)
+        _learn(lm, critic, corpus.train, settings, monitor)
     return run

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable
 from statistics import fmean
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
@@ -16,7 +16,7 @@ _FLAT_UPDATES = 5
 _FLAT_SHARE = 0.98
 
 
-def check_actions(lm: LanguageModel, episodes: Sequence[Episode], *, calls_only: bool) -> None:
+def check_actions(lm: LanguageModel, episodes: Iterable[Episode], *, calls_only: bool) -> None:
     """Each episode's longest action must fit the context, and none should be markup."""
     tagged = 0
     for number, episode in enumerate(episodes, 1):

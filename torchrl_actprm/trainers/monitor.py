@@ -10,18 +10,19 @@ from typing import Any, Self, cast
 from torchrl_actprm._progress import note, progress_bar
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.modules.critic import Critic
-from torchrl_actprm.settings import ActPRMSettings, RLSettings
+from torchrl_actprm.settings import LogSettings, RLSettings
 from torchrl_actprm.trainers.run import Run
 
 _SHOWN = {
     "likelihood_state": "held-out action likelihood {:.3f} with state thoughts",
     "likelihood_no_thought": "{:.3f} with none",
     "likelihood_hindsight": "{:.3f} with hindsight",
+    "likelihood_logged": "held-out likelihood {:.3f}",
     "success_rate": "validation success {:.0%}",
     "score": "score {:.1f}",
 }
 # The first of these that a run has picks its best model. The next breaks ties.
-_CRITERIA = ("score", "success_rate", "likelihood_state")
+_CRITERIA = ("score", "success_rate", "likelihood_state", "likelihood_logged")
 
 
 class Monitor:
@@ -40,7 +41,7 @@ class Monitor:
         self,
         run: Run,
         lm: LanguageModel,
-        settings: ActPRMSettings | RLSettings,
+        settings: LogSettings | RLSettings,
         validate: Callable[[int], dict[str, float]],
         *,
         critic: Critic | None,

@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LinearLR
 
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.modules.critic import Critic
-from torchrl_actprm.settings import ActPRMSettings, RLSettings
+from torchrl_actprm.settings import ActPRMSettings, LogSettings, RLSettings
 
 
 def default_learning_rate(lm: LanguageModel) -> float:
@@ -20,10 +20,11 @@ class Optimizer:
     """Adam with clipped gradients, at rates that fall linearly to 0 over a run's updates."""
 
     def __init__(
-        self, lm: LanguageModel, critic: Critic | None, settings: ActPRMSettings | RLSettings
+        self, lm: LanguageModel, critic: Critic | None, settings: LogSettings | RLSettings
     ) -> None:
         groups = [{"params": lm.trainable_parameters(), "lr": settings.learning_rate}]
         if critic is not None:
+            assert isinstance(settings, ActPRMSettings | RLSettings)
             head = list(critic.head.parameters())
             groups.append({"params": head, "lr": settings.critic_learning_rate})
         self._adam = torch.optim.Adam(groups)

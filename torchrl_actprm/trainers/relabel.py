@@ -1,17 +1,110 @@
 """Writing the best thought into each step of some logs."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import json
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 
-from tensordict.nn import TensorDictSequential
+import torch
+from tensordict import TensorDict, TensorDictBase
 
+from torchrl_actprm._errors import check_range
 from torchrl_actprm._progress import progress_bar
-from torchrl_actprm._tensordicts import get_objects
-from torchrl_actprm.collectors.stock import play
-from torchrl_actprm.data.conversation import Episode
-from torchrl_actprm.envs.replay import LogReplayEnv, steps_of
+from torchrl_actprm._seeds import derive_seed
+from torchrl_actprm._tensordicts import get_objects, stack_objects
+from torchrl_actprm.data.conversation import Conversation, Episode, Message
+from torchrl_actprm.data.values import dumps
+from torchrl_actprm.envs.replay import steps_of
 from torchrl_actprm.modules import ActionScorer, ThoughtSampler
 from torchrl_actprm.trainers.checks import check_actions
+
+_AHEAD = 4  # Episodes a row that may be begun before the oldest is finished and saved.
+
+
+@dataclass
+class _Work:
+    number: int
+    episode: Episode
+    written: list[Message]
+    shown: list[Message]
+    steps: deque[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Relabeller:
+    """Streams episodes through a sampler and a scorer. The arguments are those of ``relabel``."""
+
+    sampler: ThoughtSampler
+    scorer: ActionScorer
+    num_envs: int
+    calls_only: bool
+    only_missing: bool
+    top_k: int | None
+
+    def __post_init__(self) -> None:
+        check_range("num_envs", self.num_envs, 1)
+        check_range("top_k", self.top_k, 1, self.sampler.num_thoughts)
+
+    def steps(self, episode: Episode) -> list[int]:
+        steps = steps_of(episode, calls_only=self.calls_only)
+        return [i for i in steps if not (self.only_missing and episode.messages[i].logged_thought)]
+
+    def _open(self, number: int, episode: Episode) -> _Work:
+        shown = [message.shown(thoughts=self.only_missing) for message in episode.messages]
+        return _Work(number, episode, list(episode.messages), shown, deque(self.steps(episode)))
+
+    def _labelled(self, message: Message, step: TensorDictBase) -> Message:
+        extra = json.loads(message.extra)
+        extra.pop("thoughts", None)  # An earlier relabelling's.
+        if self.top_k is not None:
+            texts = [thought.text for thought in get_objects(step, "candidates")[0].thoughts]
+            logs = step["candidate_log_reward"].tolist()
+            ranks = sorted(range(len(logs)), key=lambda i: (i != int(step["chosen"]), -logs[i]))
+            extra["thoughts"] = [
+                {"text": texts[i], "likelihood": math.exp(logs[i]), "log_likelihood": logs[i]}
+                for i in ranks[: self.top_k]
+            ]
+        thought = get_objects(step, "action")[0].message.thought
+        return replace(message, thought=thought, extra=dumps(extra))
+
+    @torch.no_grad()
+    def _step(self, works: Sequence[_Work]) -> None:
+        size, places = [len(works)], [work.steps.popleft() for work in works]
+        pairs = list(zip(works, places, strict=True))
+        states = [Conversation(tuple(w.shown[:i]), tools=w.episode.tools) for w, i in pairs]
+        batch = TensorDict(
+            observation=stack_objects(states, size),
+            logged_action=stack_objects([w.shown[i].action() for w, i in pairs], size),
+            episode_id=torch.tensor([[derive_seed(work.number)] for work in works]),
+            turn=torch.tensor(places)[:, None],
+            rollout=torch.zeros(*size, 1, dtype=torch.int64),
+            batch_size=size,
+        )
+        for (work, i), step in zip(pairs, self.scorer(self.sampler(batch)).unbind(0), strict=True):
+            work.written[i] = self._labelled(work.written[i], step)
+            work.shown[i] = replace(work.shown[i], thought=work.written[i].thought)
+
+    def stream(
+        self, episodes: Iterable[Episode], advance: Callable[[int], None], *, skip: int = 0
+    ) -> Iterator[Episode]:
+        """In order, after the first ``skip``. An episode's thoughts are seeded by its number."""
+        upcoming = islice(enumerate(episodes), skip, None)
+        begun: deque[_Work] = deque()
+        while True:
+            active = [work for work in begun if work.steps]
+            has_room = len(active) < self.num_envs and len(begun) < _AHEAD * self.num_envs
+            if has_room and (numbered := next(upcoming, None)) is not None:
+                begun.append(self._open(*numbered))
+            elif active:
+                self._step(active)
+                advance(len(active))
+            else:
+                return
+            while begun and not begun[0].steps:
+                work = begun.popleft()
+                yield replace(work.episode, messages=tuple(work.written))
 
 
 def relabel(
@@ -21,6 +114,8 @@ def relabel(
     *,
     num_envs: int = 4,
     calls_only: bool = False,
+    only_missing: bool = False,
+    top_k: int | None = None,
     progress: bool = False,
 ) -> list[Episode]:
     """The same episodes in the same order, with each step's best thought. Nothing else changes.
@@ -31,6 +126,9 @@ def relabel(
         scorer: picks one a step.
         num_envs: how many episodes are worked on at once.
         calls_only: whether only tool calls get a thought.
+        only_missing: whether turns that have a thought, or narration, keep it and get no other.
+        top_k: also keep this many thoughts a step, best first, in the message's extra field
+            ``thoughts``. Each has its ``text``, and the scorer's ``likelihood`` of the action.
         progress: whether to show progress on stderr.
 
     Examples:
@@ -41,25 +139,14 @@ def relabel(
         ('Hi.', True)
     """
     check_actions(scorer.lm, episodes, calls_only=calls_only)
-    steps = [steps_of(episode, calls_only=calls_only) for episode in episodes]
-    playable = [index for index, indices in enumerate(steps) if indices]
-    if not playable:
-        return list(episodes)
-    env = LogReplayEnv(
-        [episodes[index] for index in playable],
-        num_envs=min(num_envs, len(playable)),
+    job = Relabeller(
+        sampler=sampler,
+        scorer=scorer,
+        num_envs=num_envs,
         calls_only=calls_only,
-        shuffle=False,
-        max_episodes=len(playable),
+        only_missing=only_missing,
+        top_k=top_k,
     )
-    messages = [list(episode.messages) for episode in episodes]
-    with progress_bar("Relabelling", sum(map(len, steps)), show=progress) as advance:
-        for batch in play(env, TensorDictSequential(sampler, scorer)):
-            numbers, turns = (batch[key].flatten().tolist() for key in ("episode", "turn"))
-            for number, turn, reply in zip(
-                numbers, turns, get_objects(batch, "action"), strict=True
-            ):
-                log, place = messages[playable[number]], steps[playable[number]][turn]
-                log[place] = replace(log[place], thought=reply.message.thought)
-            advance(len(numbers))
-    return [replace(e, messages=tuple(m)) for e, m in zip(episodes, messages, strict=True)]
+    total = sum(len(job.steps(episode)) for episode in episodes)
+    with progress_bar("Relabelling", total, show=progress) as advance:
+        return list(job.stream(episodes, advance))

@@ -2,6 +2,7 @@
 
 import csv
 import shutil
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
@@ -10,16 +11,24 @@ from torchrl.record.loggers import CSVLogger
 
 from torchrl_actprm import __version__
 from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._seeds import derive_seed
+from torchrl_actprm.data.conversation import Episode
 from torchrl_actprm.data.files import PathLike, check_unused, read_versioned, write_versioned
+from torchrl_actprm.data.splits import task_of
 from torchrl_actprm.data.worked_examples import BUILT_IN
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.modules.critic import Critic
-from torchrl_actprm.settings import ActPRMSettings, RLSettings
+from torchrl_actprm.settings import ActPRMSettings, LogSettings, RLSettings, SFTSettings
 
 FORMAT_VERSION = 1
 _RECORD = "run.json"
 _METRICS = "metrics"
+_TASKS = "tasks.json"
 _EXAMPLES = "examples.jsonl"
+
+
+def _task_hash(episode: Episode) -> str:
+    return f"{derive_seed(task_of(episode)):016x}"
 
 
 class Run:
@@ -38,7 +47,7 @@ class Run:
         self._logger: CSVLogger | None = None
 
     @classmethod
-    def create(cls, folder: PathLike, settings: ActPRMSettings | RLSettings, **record: Any) -> Self:
+    def create(cls, folder: PathLike, settings: LogSettings | RLSettings, **record: Any) -> Self:
         """Start a run in a new or empty folder."""
         check_unused(folder)
         record = {"package": __version__, **record, "settings": asdict(settings)}
@@ -53,7 +62,7 @@ class Run:
         for name in (_METRICS, "best"):
             if (self.folder / name).exists():
                 shutil.rmtree(self.folder / name)
-        for name in (_EXAMPLES, _RECORD):
+        for name in (_EXAMPLES, _TASKS, _RECORD):
             (self.folder / name).unlink(missing_ok=True)
 
     @property
@@ -69,14 +78,28 @@ class Run:
         in_env = self.record["kind"] == "rl" and self.record["data"]["env"] == env
         return in_env and self.record["settings"]["estimator"] != "group"
 
-    def settings(self) -> ActPRMSettings | RLSettings:
+    def settings(self) -> ActPRMSettings | RLSettings | SFTSettings:
         """The run's settings. A user's worked examples are read from the run's own copy."""
         if self.record["kind"] == "rl":
             return RLSettings(**self.record["settings"])
+        if self.record["kind"] == "sft":
+            return SFTSettings(**self.record["settings"])
         settings = ActPRMSettings(**self.record["settings"])
         if settings.examples in BUILT_IN:
             return settings
         return replace(settings, examples=str(self.folder / _EXAMPLES))
+
+    def note_tasks(self, episodes: Iterable[Episode]) -> None:
+        """Remember which tasks the run trains on."""
+        tasks = sorted(set(map(_task_hash, episodes)))
+        write_versioned(self.folder / _TASKS, FORMAT_VERSION, {"trained": tasks})
+
+    def unseen(self, episodes: Iterable[Episode]) -> list[Episode]:
+        """The episodes whose tasks this run did not train on."""
+        if self.record["kind"] == "rl":
+            return list(episodes)
+        trained = set(read_versioned(self.folder / _TASKS, FORMAT_VERSION)["trained"])
+        return [episode for episode in episodes if _task_hash(episode) not in trained]
 
     def metrics(self) -> dict[str, list[tuple[int, float]]]:
         """Each metric's updates and values, by a name such as ``"train/loss_actprm"``."""

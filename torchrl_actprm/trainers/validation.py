@@ -13,7 +13,7 @@ from torchrl_actprm.envs.registry import action_options
 from torchrl_actprm.envs.world import WorldEnv
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.modules import ActionScorer, Agent
-from torchrl_actprm.settings import ActPRMSettings
+from torchrl_actprm.settings import ActPRMSettings, LogSettings
 from torchrl_actprm.trainers.live import evaluate
 from torchrl_actprm.trainers.metrics import thought_metrics
 from torchrl_actprm.trainers.parts import make_sampler
@@ -62,7 +62,7 @@ def held_out_metrics(
     return means | thought_metrics([reply.thought for reply in replies]) | {"steps": len(replies)}
 
 
-def validation_env(name: str, settings: ActPRMSettings, *, tools: bool) -> WorldEnv:
+def validation_env(name: str, settings: LogSettings, *, tools: bool) -> WorldEnv:
     return make_env(
         name,
         num_envs=min(settings.env_episodes, LIVE_ROWS),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchrl_actprm.data.conversation import ToolCall
-from torchrl_actprm.data.records import dumps
+from torchrl_actprm.data.values import dumps
 
 FALLBACK_OPENER = "<tool_call>"
 FALLBACK_TAGS = (FALLBACK_OPENER, "</tool_call>", "<tool_response>", "</tool_response>")

@@ -1,0 +1,148 @@
+"""The commands that only read logs: ``inspect`` and ``convert``."""
+
+import json
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+from statistics import median_low
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.cli import options, reading
+from torchrl_actprm.data import Conversation, Episode, successful, write_logs
+from torchrl_actprm.data.logs import warn_of
+
+if TYPE_CHECKING:
+    from torchrl_actprm.lm import Chat
+
+_MEASURED = 500
+_SHOWN = 1500
+_SUMMARY = """Format: {format}
+Episodes: {episodes}, WON
+Assistant turns: {assistant_turns}, of which {steps} are steps to train on
+Tool calls: {tool_calls}
+Turns with thoughts: {turns_with_thoughts}, and {turns_with_narration} more with narration"""
+
+
+def _counts(episode: Episode) -> dict[str, int]:
+    turns = [episode.messages[index] for index in episode.action_indices]
+    return {
+        "episodes": 1,
+        "with_reward": int(episode.reward is not None),
+        "successful": int(episode.reward is not None and episode.reward > 0),
+        "assistant_turns": len(turns),
+        "steps": len(episode.step_indices),
+        "tool_calls": sum(len(turn.tool_calls) for turn in turns),
+        "turns_with_thoughts": sum(bool(turn.thought) for turn in turns),
+        "turns_with_narration": sum(bool(t.logged_thought) and not t.thought for t in turns),
+    }
+
+
+def _sample(episode: Episode, chat: "Chat | None") -> dict[str, str]:
+    """The episode's second step, as Act-PRM's scorer sees it."""
+    index = episode.step_indices[:2][-1]
+    *past, action = (message.shown(thoughts=False) for message in episode.messages[: index + 1])
+    if chat is not None:
+        prompt = chat.prompt(Conversation(tuple(past), tools=episode.tools))
+        return {"prompt": chat.decode(prompt), "action": chat.decode(chat.action_tokens(action))}
+    texts = [
+        f"{m.role}: " + (", ".join(c.name + c.arguments for c in m.tool_calls) or m.content or "")
+        for m in (*past, action)
+    ]
+    return {"prompt": "\n".join(texts[:-1]), "action": texts[-1]}
+
+
+def _report(record: dict[str, Any]) -> Iterator[str]:
+    won = "success not recorded" if record["successful"] is None else "{successful} successful"
+    yield _SUMMARY.replace("WON", won).format(**record)
+    if record["tokens"] is None:
+        yield "Tokens: pass --model to measure them"
+    else:
+        yield (
+            "Tokens an episode, of the first {episodes}: median {median}, at most {max}; "
+            "{over_context} exceed the context of {context}"
+        ).format(**record["tokens"])
+    yield from (f"Note: {remark}" for remark in record["notes"])
+    yield f"Problems: {record['skipped']}"
+    yield from (f"  {problem}" for problem in record["problems"])
+    for name, text in (record["sample"] or {}).items():
+        cut = f"{text[: _SHOWN // 3]}\n[...]\n{text[-2 * _SHOWN // 3 :]}"
+        yield f"A sample {name}:\n{textwrap.indent(cut if len(text) > _SHOWN else text, '  | ')}"
+
+
+@options.flags("how", reading.LogFlags)
+def inspect(
+    logs: reading.Logs,
+    *,
+    model: Annotated[
+        str | None, typer.Option(help="Measure tokens, and render the sample, for this model.")
+    ] = None,
+    from_run: options.FromRun = None,
+    as_json: options.AsJson = False,
+    how: options.Given,
+) -> None:
+    """Show what a log holds, and what is wrong with it."""
+    chat = None
+    if model is not None or from_run is not None:
+        from torchrl_actprm.lm.folders import load_chat
+
+        run = options.open_run(model, from_run)
+        chat = load_chat(str(model if run is None else run.best))
+    counts, lengths, sample = Counter[str](), list[int](), None
+    for episode in (reader := reading.open_logs(logs, how | {"skip_bad": True})):
+        counts.update(_counts(episode))
+        if chat is not None and len(lengths) < _MEASURED and episode.messages:
+            lengths.append(chat.length(Conversation(episode.messages, tools=episode.tools)))
+        if sample is None and episode.step_indices:
+            sample = _sample(episode, chat)
+    tokens = None
+    if chat is not None and lengths:
+        tokens = {"episodes": len(lengths), "median": median_low(lengths), "max": max(lengths)}
+        over = sum(length > chat.max_tokens for length in lengths)
+        tokens |= {"context": chat.max_tokens, "over_context": over}
+    record: dict[str, Any] = {"format": ", ".join(reader.formats), **counts, "tokens": tokens}
+    record |= {} if counts["with_reward"] else {"successful": None}
+    record |= {"skipped": reader.skipped, "problems": reader.problems}
+    record |= {
+        "notes": [f"{count} {text}" for text, count in reader.notes.items()],
+        "sample": sample,
+    }
+    text = json.dumps(record) if as_json else "\n".join(_report(record))
+    print(text.encode(errors="backslashreplace").decode())
+    if reader.skipped and not how.get("skip_bad"):
+        raise ActPRMError(f"{reader.problems[0]}; mend it, or pass --skip-bad")
+
+
+@options.flags("how", reading.LogFlags)
+def convert(
+    logs: reading.Logs,
+    *,
+    out: options.OutFile,
+    view: reading.ViewFlag = "state",
+    inline: reading.Inline = False,
+    all_episodes: reading.KeepFailed = True,
+    overwrite: options.Overwrite = False,
+    how: options.Given,
+) -> None:
+    """Write any log as canonical JSONL, or as plain chat for another trainer."""
+    reading.check_output(logs, out, overwrite=overwrite)
+    reader = reading.open_logs(logs, how)
+
+    def kept() -> Iterator[Episode]:
+        count = thoughts = 0
+        for episode in reader:
+            if all_episodes or successful([episode]):
+                count += 1
+                thoughts += any(episode.messages[i].logged_thought for i in episode.step_indices)
+                yield episode
+        if not count:
+            raise reading.no_success(logs)
+        if view == "hindsight" and not thoughts:
+            raise ActPRMError("the logs have no thought to write in hindsight; relabel them first")
+
+    count = write_logs(kept(), out, view=view, inline=inline, overwrite=overwrite)
+    warn_of(reader)
+    skipped = f"; skipped {reader.skipped}" if reader.skipped else ""
+    print(f"Wrote {count} episodes to {out}{skipped}.")

@@ -1,0 +1,54 @@
+"""``eval --logs``: a model and its base against held-out steps."""
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.cli import options
+from torchrl_actprm.data import Episode
+
+if TYPE_CHECKING:
+    from torchrl_actprm.trainers import Run
+
+
+def evaluate_offline(
+    logs: list[Episode],
+    model: str | None,
+    run: "Run | None",
+    *,
+    every_task: bool,
+    episodes: int,
+    acting: options.Given,
+    replaying: options.Given,
+    loading: options.Given,
+    as_json: bool,
+) -> None:
+    from torchrl_actprm.modules import Agent
+    from torchrl_actprm.trainers import evaluate_logs
+
+    if run is not None and not every_task and not (logs := run.unseen(logs)):
+        raise ActPRMError(
+            "the run was trained on every task of these logs; give others, or --split all"
+        )
+    logs, models = logs[:episodes], {"model": (model, run)}
+    if run is not None:
+        models["base"] = (run.record["model"]["base"], None)
+        loading = run.record["model"]["context"] | loading
+        replaying = {"calls_only": run.record["settings"].get("calls_only", False)} | replaying
+    results = {}
+    for name, source in models.items():  # One at a time, as two may not fit.
+        agent = Agent(options.load_model(*source, loading, seed=0), decoding="free", **acting)
+        results[name] = evaluate_logs(logs, agent, progress=True, **replaying)
+        del agent
+    if as_json:
+        rates = {name: {k: asdict(r) for k, r in each.items()} for name, each in results.items()}
+        print(json.dumps({"episodes": len(logs)} | rates | acting | replaying))
+        return
+    print(f"{len(logs)} episodes; rates with their 95% intervals")
+    for key, first in results["model"].items():
+        cells = (
+            "{} {:4.0%} ({:.0%} to {:.0%})".format(name, each[key].rate, *each[key].ci95)
+            for name, each in results.items()
+        )
+        print(f"{key.replace('_', ' '):15} of {first.steps:4} steps: {', '.join(cells)}")

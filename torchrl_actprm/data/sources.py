@@ -1,0 +1,242 @@
+"""Records out of files, folders, data sets and lists, one at a time and each with its place.
+
+A record that cannot be read is yielded as its error, so that the caller may go on.
+"""
+
+import codecs
+import csv
+import gzip
+import io
+import json
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import find_spec
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.data.conversation import Episode
+from torchrl_actprm.data.formats.text import is_transcript
+from torchrl_actprm.data.values import MOST_CHARACTERS, TOO_LARGE, as_json, decode
+
+Placed = Iterator[tuple[str, Any]]
+PathTypes = str | os.PathLike
+HeaderTest = Callable[[list[str]], bool]
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt", ".gz")
+_HUB_NAME = re.compile(r"(?:hf://(?:datasets/)?)?(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")
+_TITLE_LINES = 30
+_SPACE = re.compile(r"\s*")
+
+
+class Ragged(dict[str, str]):
+    """A table's row that has too many cells, or too few."""
+
+    cause: str
+
+
+def _require(module: str) -> None:
+    if find_spec(module) is None:
+        raise ActPRMError(f'it needs {module}; run: pip install "torchrl_actprm[datasets]"')
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[IO[bytes]]:
+    try:
+        with path.open("rb") as file:
+            yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file  # type: ignore[misc]
+    except UnicodeError as error:
+        raise ActPRMError(f"it is not UTF-8 text ({error}); save it as UTF-8") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise ActPRMError(f"cannot read it: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _lines(text: IO[str]) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank. Only the start of one that is too long is held."""
+    for number, line in enumerate(iter(lambda: text.readline(MOST_CHARACTERS + 1), ""), 1):
+        rest = line
+        while len(rest) > MOST_CHARACTERS and not rest.endswith("\n"):
+            rest = text.readline(MOST_CHARACTERS + 1)
+        if line.strip():
+            yield number, line
+
+
+def _values(text: str, first_line: int) -> Iterator[Any]:
+    position = 0
+    while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+        try:
+            value, position = decode(text, position)
+        except json.JSONDecodeError as error:
+            where = f"line {first_line + error.lineno - 1}, column {error.colno}"
+            raise ActPRMError(f"not valid JSON at {where} ({error.msg})") from error
+        yield value
+
+
+def _line_value(number: int, line: str) -> Any:
+    if len(line) > MOST_CHARACTERS:
+        return ActPRMError(TOO_LARGE)
+    try:
+        values = list(_values(line.rstrip().lstrip("\ufeff"), number))
+    except ActPRMError as error:
+        return error
+    return values[0] if len(values) == 1 else ActPRMError("it holds more than one JSON value")
+
+
+def _json_records(text: IO[str]) -> Placed:
+    """JSONL streams. A list, or anything that is spread over lines, is read whole."""
+    head = list(islice(lines := _lines(text), 3))
+    values = [_line_value(*line) for line in head]
+    # In a spread document, the first line is no value, and no two objects fill adjacent lines.
+    streams = not isinstance(values[0], ActPRMError) or (
+        head[0][1].lstrip().startswith("{")
+        and (len(head) == 1 or all(isinstance(value, dict) for value in values[1:]))
+    )
+    if streams:
+        rest = ((number, _line_value(number, line)) for number, line in lines)
+        known = zip((number for number, _ in head), values, strict=True)
+        yield from ((f"line {number}", value) for number, value in chain(known, rest))
+        return
+    text.seek(0)
+    for number, value in enumerate(_values(text.read(), 1), 1):
+        yield "" if number == 1 else f"record {number}", value
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [cell.strip(' "\n') for cell in line.split(delimiter)]
+
+
+def _table_records(text: IO[str], delimiter: str, header_line: int) -> Placed:
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+    lines = islice(text, header_line - 1, None)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    start = header_line
+    try:
+        header = next(reader)
+        yield f"line {start}", tuple(header)
+        start = header_line + reader.line_num
+        for cells in reader:
+            width = len(header)
+            if any(cell.strip() for cell in cells) and cells != header:
+                missing = any(name.strip() for name in header[len(cells) :])
+                row = dict(zip(header, cells + [""] * width, strict=False))
+                if missing or any(cell.strip() for cell in cells[width:]):
+                    row = Ragged(row)
+                    row.cause = f"it has {len(cells)} cells, and the header has {width}"
+                yield f"line {start}", row
+            start = header_line + reader.line_num
+    except csv.Error as error:  # Whose step this was is unknown, so no episode can be trusted.
+        raise ActPRMError(f"line {start} is not a row of the table: {error}") from error
+
+
+def _text_records(text: IO[str], is_header: HeaderTest) -> Placed:
+    head = list(islice(iter(lambda: text.readline(2**16), ""), _TITLE_LINES))
+    text.seek(0)
+    if not (start := "".join(head).lstrip() or text.read().lstrip()):
+        return
+    text.seek(0)
+    if "\0" in start:
+        raise ActPRMError(
+            "it is not UTF-8 text, or UTF-16 with a byte-order mark; save it as UTF-8"
+        )
+    if start.startswith(("[", "{")):
+        yield from _json_records(text)
+        return
+    for number, line in enumerate(head, 1):
+        for delimiter in ",;\t|":
+            if is_header(_cells(line, delimiter)):
+                yield from _table_records(text, delimiter, number)
+                return
+    if not is_transcript(whole := text.read(MOST_CHARACTERS + 1)):
+        raise ActPRMError(
+            "it is not JSON, ReAct text, or a table with episode, observation and action columns "
+            f"(name others with --action-column and so on); it begins {start[:60]!r}"
+        )
+    yield "", {"text": whole}
+
+
+def _rows(rows: Iterable[Any], word: str, *, arrow: bool) -> Placed:
+    for number, row in enumerate(rows, 1):
+        try:
+            value = row if isinstance(row, Episode) else as_json(row, drop_nulls=arrow)
+            if arrow:  # A table's empty cells are still its columns.
+                value = dict.fromkeys(row) | value  # type: ignore[operator]
+        except ActPRMError as error:
+            value = error
+        yield f"{word} {number}", value
+
+
+def _parquet_rows(file: IO[bytes]) -> Iterator[Any]:
+    _require("pyarrow")
+    import pyarrow.parquet
+
+    try:
+        for batch in pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=64):
+            yield from batch.to_pylist()
+    except pyarrow.ArrowException as error:
+        raise ActPRMError(f"it is not a whole Parquet file ({error})") from error
+
+
+def file_records(path: Path, is_header: HeaderTest = lambda cells: False) -> Placed:
+    """By content. A delimited table's first record is its header, as a tuple."""
+    with _opened(path) as file:
+        magic = file.read(4)
+        file.seek(0)
+        if magic == b"PAR1":
+            yield from _rows(_parquet_rows(file), "row", arrow=True)
+        elif magic == b"PK\x03\x04":
+            raise ActPRMError("it is a zip archive or a workbook; unpack it, or save it as CSV")
+        else:
+            encoding = "utf-16" if magic[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig"
+            with io.TextIOWrapper(file, encoding=encoding) as text:
+                yield from _text_records(text, is_header)
+
+
+def _object_records(source: Any) -> Placed:
+    arrow = type(source).__module__.startswith("datasets.")
+    if arrow and isinstance(source, Mapping):
+        if len(source) != 1:
+            raise ActPRMError(f"it has the splits {', '.join(map(str, source))}; choose one")
+        (source,) = source.values()
+    if hasattr(source, "to_dict") and hasattr(source, "iloc"):
+        source = source.to_dict("records")
+    if isinstance(source, Mapping):
+        source = [source]
+    if not isinstance(source, Iterable):
+        raise ActPRMError(f"a {type(source).__name__} is not a path, a data set or a list")
+    yield from _rows(source, "row" if arrow else "item", arrow=arrow)
+
+
+def _dataset_records(name: str, split: str | None) -> Placed:
+    _require("datasets")
+    import datasets
+
+    try:
+        saved = Path(name).is_dir()
+        data = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, split=split)
+    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ActPRMError(f"it is no file, and does not load as a data set ({cause})") from error
+    yield from _object_records(data)
+
+
+def parts(source: Any, is_header: HeaderTest) -> Iterator[tuple[str, Placed | None]]:
+    """The name and the records of each part of a source, or None for a file that is no log."""
+    if not isinstance(source, PathTypes):
+        yield "the logs", _object_records(source)
+        return
+    path, name = Path(source), os.fspath(source)
+    hub = _HUB_NAME.fullmatch(name) if isinstance(source, str) else None
+    if hub and not path.parent.exists() and not path.name.lower().endswith(SUFFIXES):
+        yield name, _dataset_records(hub[1], hub[2])
+    elif any((path / marker).is_file() for marker in ("dataset_info.json", "dataset_dict.json")):
+        yield name, _dataset_records(name, None)
+    elif path.is_dir():
+        for file in sorted(path.rglob("*")):
+            if file.is_file() and not any(p.startswith(".") for p in file.relative_to(path).parts):
+                is_log = file.suffix.lower() in SUFFIXES
+                yield str(file), file_records(file, is_header) if is_log else None
+    else:
+        yield name, file_records(path, is_header)

@@ -1,0 +1,82 @@
+"""Cloning, on a packed tree."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torch import Tensor
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._tensordicts import get_objects
+from torchrl_actprm.lm.model import LanguageModel
+from torchrl_actprm.lm.spans import Span
+from torchrl_actprm.modules.common import states_in_play
+from torchrl_actprm.objectives.base import TreeLoss
+
+
+class SFTLoss(TreeLoss):
+    """``-log p`` of each turn's thought and action, summed over tokens and averaged over turns.
+
+    Calling the module returns ``loss_sft``. :meth:`backward` gives the same gradient in bounded
+    memory.
+
+    Args:
+        lm: the model.
+        think: whether thoughts are trained. A turn that has none then trains only its action,
+            after an empty thought. If not, the reply is that of ``Agent(think=False)``.
+
+    Examples:
+        >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> log = Episode((Message("user", "Hello?"), Message("assistant", "Hi.", thought="Hm.")))
+        >>> batch = LogReplayEnv([log], thoughts=True).rollout(1, LoggedPolicy())
+        >>> SFTLoss(lm)(batch)["loss_sft"].backward()
+    """
+
+    @dataclass
+    class _AcceptedKeys:
+        """The entries that the loss reads. Rename them with ``set_keys``."""
+
+        observation: NestedKey = "observation"
+        action: NestedKey = "action"
+
+    default_keys = _AcceptedKeys
+    out_keys = ["loss_sft"]  # noqa: RUF012
+
+    def __init__(self, lm: LanguageModel, *, think: bool = True) -> None:
+        super().__init__(lm, None, kl_coeff=0, critic_coeff=0)
+        self.think = think
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        return list(vars(self.tensor_keys).values())
+
+    def spans(self, batch: TensorDictBase) -> list[Span]:
+        """What is trained, for each turn."""
+        chat, replies, spans = self.lm.chat, get_objects(batch, self.tensor_keys.action), []
+        for row, state in states_in_play(batch, self.tensor_keys.observation).items():
+            thought = replies[row].message.thought if self.think else None
+            lead = chat.thought_tokens(thought or "") if self.think else chat.no_thought
+            tokens = lead + chat.action_tokens(replies[row].message)
+            room = len(chat.empty_thought) + chat.context.thought_tokens
+            prompt = chat.prompt(state, action_length=len(tokens) - room)
+            spans.append(Span(prompt, tokens, start=len(lead) if self.think and not thought else 0))
+        if not spans:
+            raise ActPRMError("the batch has no turn to train on")
+        return spans
+
+    def _sum(self, spans: Sequence[Span]) -> Tensor:
+        return -torch.cat([score.log_probs for score in self.lm(spans)]).sum()
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        spans = self.spans(tensordict)
+        return TensorDict({"loss_sft": self._sum(spans) / len(spans)})
+
+    def backward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Add the batch's gradient to the model, one tree at a time, and return the loss."""
+        spans = self.spans(tensordict)
+        total = torch.zeros((), device=self.lm.model.device)
+        for indices in self.lm.split(spans):
+            (loss := self._sum([spans[index] for index in indices]) / len(spans)).backward()
+            total += loss.detach()
+        return TensorDict({"loss_sft": total})

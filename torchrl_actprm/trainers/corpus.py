@@ -1,0 +1,53 @@
+"""Logs as a run's training and held-out episodes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.data import Episode, split_by_task
+from torchrl_actprm.envs.replay import steps_of
+from torchrl_actprm.lm import LanguageModel
+from torchrl_actprm.modules import Agent
+from torchrl_actprm.settings import EVAL_TEMPERATURE, LogSettings
+from torchrl_actprm.trainers.checks import check_actions
+from torchrl_actprm.trainers.validation import live_metrics, validation_env
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: list[Episode]
+    held_out: list[Episode]
+    lengths: list[int]
+    record: dict[str, Any]
+
+    def live_metrics(
+        self, lm: LanguageModel, settings: LogSettings, think: bool
+    ) -> dict[str, float]:
+        """Play the settings' env, if they name one."""
+        if settings.env is None:
+            return {}
+        env = validation_env(settings.env, settings, tools=self.record["tools"])
+        return live_metrics(Agent(lm, think=think, temperature=EVAL_TEMPERATURE), env)
+
+
+def prepare(lm: LanguageModel, episodes: Sequence[Episode], settings: LogSettings) -> Corpus:
+    """Split the logs, and refuse now what would otherwise stop the run later."""
+    calls_only = settings.calls_only
+    check_actions(lm, episodes, calls_only=calls_only)
+    usable = [e for e in episodes if steps_of(e, calls_only=calls_only)]
+    if not usable:
+        raise ActPRMError(f"the logs have no {'tool call' if calls_only else 'action'} to train on")
+    train, held_out = split_by_task(usable, held_out=settings.held_out)
+    lengths = [len(steps_of(e, calls_only=calls_only)[: settings.max_turns]) for e in train]
+    tools = any(e.tools or any(m.tool_calls for m in e.messages) for e in usable)
+    if settings.env is not None:
+        validation_env(settings.env, settings, tools=tools).close()
+    record = {
+        "train_episodes": len(train),
+        "train_steps": sum(lengths),
+        "held_out_episodes": len(held_out),
+        "episodes_without_steps": len(episodes) - len(usable),
+        "tools": tools,
+    }
+    return Corpus(train, held_out, lengths, record)

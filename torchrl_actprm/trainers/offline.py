@@ -1,0 +1,110 @@
+"""Evaluation without an env: generated actions against logged ones."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensordict.nn import TensorDictModuleBase
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._progress import progress_bar
+from torchrl_actprm._tensordicts import get_objects
+from torchrl_actprm.collectors.stock import play
+from torchrl_actprm.data.conversation import Episode, Message
+from torchrl_actprm.data.tool_calls import arguments_of
+from torchrl_actprm.envs.replay import LogReplayEnv, steps_of
+from torchrl_actprm.trainers.live import wilson_interval
+from torchrl_actprm.worlds.moves import match
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rate:
+    """How many of some steps were right, with the Wilson interval of their share."""
+
+    hits: int
+    steps: int
+    rate: float
+    ci95: tuple[float, float]
+
+
+def _comparable(value: Any) -> Any:
+    """Equal for equal JSON: keys in any order, and 1 as 1.0 but not as true."""
+    if isinstance(value, dict):
+        return {key: _comparable(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_comparable, value))
+    return isinstance(value, bool), value
+
+
+def _marks(logged: Message, made: Message) -> dict[str, bool]:
+    if not logged.tool_calls:
+        return {
+            "reply_rate": not made.tool_calls and not made.is_blank,
+            "reply_match": match(made, [logged.content or ""]) is not None,
+        }
+    wanted, got = (
+        [(call.name, _comparable(arguments_of(call))) for call in message.tool_calls]
+        for message in (logged, made)
+    )
+    named = sorted(name for name, _ in wanted) == sorted(name for name, _ in got)
+    return {
+        "parse_rate": bool(got),
+        "name_accuracy": named,
+        "argument_match": named and all(wanted.count(call) == got.count(call) for call in wanted),
+    }
+
+
+def evaluate_logs(
+    episodes: Sequence[Episode],
+    policy: TensorDictModuleBase,
+    *,
+    num_envs: int = 8,
+    calls_only: bool = False,
+    max_turns: int | None = None,
+    progress: bool = False,
+) -> dict[str, Rate]:
+    """Let a policy act at each logged step, after the logged actions and its own past thoughts.
+
+    Where the log has calls, the rates are ``parse_rate`` (it made a well-formed call),
+    ``name_accuracy`` (of the same tools) and ``argument_match`` (with the same arguments, in any
+    order). Where the log has a plain reply, they are ``reply_rate`` (it replied too) and
+    ``reply_match`` (with the same words).
+
+    Args:
+        episodes: logs that the policy was not trained on.
+        policy: such as an ``Agent``.
+        num_envs: how many episodes are worked on at once.
+        calls_only: whether only tool calls are steps.
+        max_turns: use at most this many steps of an episode.
+        progress: whether to show progress on stderr.
+
+    Examples:
+        >>> log = Episode((Message("user", "Hello?"), Message("assistant", "Hi.")))
+        >>> evaluate_logs([log], LoggedPolicy())["reply_match"].rate
+        1.0
+    """
+    lengths = [len(steps_of(episode, calls_only=calls_only)[:max_turns]) for episode in episodes]
+    if not (usable := [e for e, length in zip(episodes, lengths, strict=True) if length]):
+        raise ActPRMError("the logs have no step to evaluate on")
+    env = LogReplayEnv(
+        usable,
+        num_envs=min(num_envs, len(usable)),
+        calls_only=calls_only,
+        shuffle=False,
+        max_turns=max_turns,
+        max_episodes=len(usable),
+    )
+    marks = defaultdict(list)
+    with progress_bar("Acting", sum(lengths), show=progress) as advance:
+        for steps in play(env, policy):
+            actions = (get_objects(steps, key) for key in ("logged_action", "action"))
+            for logged, reply in zip(*actions, strict=True):
+                for name, right in _marks(logged, reply.message).items():
+                    marks[name].append(right)
+            advance(len(steps))
+    counts = {name: (sum(each), len(each)) for name, each in marks.items()}
+    return {
+        name: Rate(hits=hits, steps=count, rate=hits / count, ci95=wilson_interval(hits, count))
+        for name, (hits, count) in counts.items()
+    }
