@@ -32,11 +32,14 @@ class Corridor(World):
 class Lever(World):
     """One turn, in which ``right`` wins."""
 
+    def __init__(self, winner="right"):
+        self.winner = winner
+
     def reset(self, seed):
         return Conversation((Message("user", "pull"),), admissible=ACTIONS)
 
     def step(self, action):
-        won = action.content == "right"
+        won = action.content == self.winner
         return Outcome(observation="over", reward=float(won), terminated=True, success=won)
 
 
