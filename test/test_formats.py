@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import json
+import re
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -495,6 +496,19 @@ def test_a_log_with_changed_bytes_is_read_or_refused(tmp_path_factory, data, pla
     assert_read_or_refused(
         saved(tmp_path_factory.getbasetemp(), data[:start] + new + data[start + cut :])
     )
+
+
+def test_the_manuals_examples(tmp_path):
+    manual = (Path(__file__).parents[1] / "docs/logs.md").read_text()
+    formats = []
+    for example in re.findall(r"```\w+\n(.*?)```", manual, re.S):
+        (episode,) = reader = LogReader(saved(tmp_path, example))
+        assert episode.step_indices
+        formats += reader.formats
+    assert formats == [
+        *("canonical", "OpenAI Responses", "Anthropic", "ShareGPT", "tau-bench", "tau2"),
+        *("Act-PRM steps", "OpenAI chat with inline tags", "ReAct", "table"),
+    ]
 
 
 @pytest.mark.skipif(not PUBLIC.exists(), reason="the public logs are not beside the checkout")

@@ -1,6 +1,7 @@
 """The commands that only read logs: ``inspect`` and ``convert``."""
 
 import json
+import sys
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
@@ -110,7 +111,7 @@ def inspect(
         "sample": sample,
     }
     text = json.dumps(record) if as_json else "\n".join(_report(record))
-    print(text.encode(errors="backslashreplace").decode())
+    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
     if reader.skipped and not how.get("skip_bad"):
         raise ActPRMError(f"{reader.problems[0]}; mend it, or pass --skip-bad")
 

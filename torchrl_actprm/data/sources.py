@@ -138,9 +138,7 @@ def _text_records(text: IO[str], is_header: HeaderTest) -> Placed:
         return
     text.seek(0)
     if "\0" in start:
-        raise ActPRMError(
-            "it is not UTF-8 text, or UTF-16 with a byte-order mark; save it as UTF-8"
-        )
+        raise ActPRMError("it holds NUL characters, as unmarked UTF-16 does; save it as UTF-8 text")
     if start.startswith(("[", "{")):
         yield from _json_records(text)
         return

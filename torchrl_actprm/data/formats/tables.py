@@ -139,7 +139,7 @@ class Rows:
     def name_of(row: Record, names: dict[str, str]) -> str:
         if not (name := _text(row.get(names["episode"]))):
             raise ActPRMError(f"its {names['episode']!r} is empty")
-        return name
+        return name.removesuffix(".0") if re.fullmatch(r"\d+\.0", name) else name
 
     def add(self, row: Record) -> None:
         cells = {role: _text(row.get(name)) for role, name in self._names.items()}
