@@ -140,6 +140,7 @@ def test_the_expert_and_random_moves(actprm):
         ("relabel logs.jsonl --from used --out new.jsonl", "not a run folder"),
         ("relabel logs.jsonl --out new.jsonl", "--from RUN, or --model"),
         ("convert logs.jsonl --out logs.jsonl --overwrite", "is the input"),
+        ("convert logs.jsonl --out new.jsonl.gz", "plain JSONL"),
         ("convert . --out new.jsonl", "inside the input folder"),
         ("convert logs.jsonl --out failed.jsonl", "exists"),
         ("convert logs.jsonl --out new.jsonl --view hindsight", "no thought"),

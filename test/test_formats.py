@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 from torchrl_actprm import ActPRMError, ActPRMWarning
 from torchrl_actprm.data import Columns, LogReader, read_logs, values, write_logs
+from torchrl_actprm.data.formats import tables
 
 PUBLIC = Path(__file__).parents[2] / "shared/data/logs"
 ARGUMENTS = {"q": "café </tool_call>\nObservation: no"}
@@ -415,6 +416,66 @@ def test_a_bad_row_costs_its_whole_episode(tmp_path, row, cause):
         read_logs(path)
     reader = LogReader(path, skip_bad=True)
     assert ([episode.id for episode in reader], reader.skipped) == (["b"], 1)
+
+
+def test_json_rows_may_differ_in_their_keys():
+    rows = [
+        {"episode": 1, "timestep": 0, "state": "a", "action": "b"},
+        {"Episode": 1, "timestep": 1, "State": "c", "Action": "d", "success": 1, "thought": "t"},
+        {"episode": 1, "timestep": 2, "state": "e", "success": 1},
+    ]
+    (episode,) = read_logs(rows, columns=Columns(observation="state"))
+    assert (texts([episode]), episode.messages[3].thought) == ([("1", 1, list("abcde"))], "t")
+
+
+def test_a_tables_episodes_come_out_as_they_end(tmp_path, monkeypatch):
+    added, add = [], tables.Rows.add
+    monkeypatch.setattr(tables.Rows, "add", lambda self, row: added.append(row) or add(self, row))
+    path = saved(tmp_path, table([[n // 2, n, "o", "a", 0] for n in range(50)]))
+    assert [len(added) for _ in LogReader(path)] == list(range(2, 51, 2))
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (table([["a", 0, "start", "", 0], ["a", 1, "won", "go", 1]]), "first row has no action"),
+        (table([*ROWS, ["", 3, "o", "a", 0]]), "line 6: its 'Episode' is empty"),
+        (lines(CHAT[:2]) + '{"role"\n' + lines(CHAT[3:]), "line 3: not valid JSON"),
+        ('episode\tobservation\taction\na\t"open\tx\na\tshut"\ty\n', "runs on into the next row"),
+        ("Go.\nAction: a\nObservation: b\nAction: quoted\nAction: c", "no 'Observation:' between"),
+        ("One?\nFinal Answer: 1\nTwo?\nFinal Answer: 2", "should hold one task"),
+        (
+            lines([[said("assistant", f"{TAGGED}<tool_response>1</tool_response>")]]),
+            "result as well",
+        ),
+        (
+            lines(
+                [[said("assistant", "Action: a\nObservation: b"), said("user", "Observation: c")]]
+            ),
+            "maybe a made-up one",
+        ),
+    ],
+)
+def test_what_is_ambiguous_is_never_read(tmp_path, data, cause):
+    with pytest.raises(ActPRMError, match=cause):
+        read_logs(saved(tmp_path, data), skip_bad=True)
+
+
+def test_react_is_recognised_for_the_whole_episode():
+    turns = ["I look.\nAction: open", "<think>deep</think>\nThought: so\nAction: go\nObservation:"]
+    episode = one(CHAT[1], said("assistant", turns[0]), CHAT[1], said("assistant", turns[1]))
+    assert [(m.thought, m.content) for m in episode.messages[1::2]] == [
+        ("I look.", "open"),
+        ("deep\nso", "go"),
+    ]
+
+
+def test_results_without_ids_follow_their_names_or_get_a_note():
+    calls = said("assistant", toolCalls=[call("f"), call("g")])
+    episode = one(CHAT[1], calls, said("tool", "2", name="g"), said("tool", "1", name="f"))
+    assert [m.content for m in episode.messages[2:]] == ["1", "2"]
+    with pytest.warns(ActPRMWarning, match="do not match the calls"):
+        one(CHAT[1], calls, said("tool", "2", name="g"))
 
 
 JUNK = st.sampled_from(

@@ -209,5 +209,8 @@ def test_sft_then_eval_on_held_out_logs_and_export(actprm, model_folder):
     assert "of   10 steps" in actprm("eval --logs logs.jsonl --from run --split all")
     write_logs([log for log in logs if not Run("run").unseen([log])], "seen.jsonl")
     assert "trained on every task" in actprm("eval --logs seen.jsonl --from run", status=2)
+    write_logs([tiny.episode(name, 1) for name in "ab"], "others.jsonl")
+    actprm("sft others.jsonl --from run --out next --updates 1")
+    assert len(Run("next").unseen(logs)) == 2
     actprm("export run --out merged --precision bf16")
     assert json.loads(Path("merged/config.json").read_text())["dtype"] == "bfloat16"

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._progress import note
 from torchrl_actprm.cli import options
 from torchrl_actprm.data import Episode
 
@@ -27,10 +28,13 @@ def evaluate_offline(
     from torchrl_actprm.modules import Agent
     from torchrl_actprm.trainers import evaluate_logs
 
-    if run is not None and not every_task and not (logs := run.unseen(logs)):
-        raise ActPRMError(
-            "the run was trained on every task of these logs; give others, or --split all"
-        )
+    if run is None:
+        note("Without --from, no task is left out as one that the model was trained on.")
+    elif not every_task:
+        if not (unseen := run.unseen(logs)):
+            raise ActPRMError("the run was trained on every task here; give others, or --split all")
+        note(f"Leaving out {len(logs) - len(unseen)} episodes whose tasks the run was trained on.")
+        logs = unseen
     logs, models = logs[:episodes], {"model": (model, run)}
     if run is not None:
         models["base"] = (run.record["model"]["base"], None)

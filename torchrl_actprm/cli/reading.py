@@ -13,6 +13,7 @@ from torchrl_actprm.data import Columns, Episode, LogReader, successful
 from torchrl_actprm.data.files import check_writable
 from torchrl_actprm.data.logs import warn_of
 from torchrl_actprm.data.reply import View
+from torchrl_actprm.data.resumable import side_files
 
 Logs = Annotated[
     str, typer.Argument(help="A file, a folder, or a hub data set's owner/name[:split].")
@@ -56,8 +57,11 @@ def open_logs(logs: str, given: Given) -> LogReader:
 
 def check_output(logs: str, out: Path, *, overwrite: bool) -> None:
     source = Path(logs)
-    if source.exists() and out.exists() and out.samefile(source):
-        raise ActPRMError(f"{out} is the input; name another file")
+    for written in (out, *side_files(out)):
+        if source.exists() and written.exists() and written.samefile(source):
+            raise ActPRMError(f"{written} is the input; name another output")
+    if out.suffix.lower() in (".gz", ".parquet", ".csv", ".tsv"):
+        raise ActPRMError(f"the output is plain JSONL, so do not call it {out.name}")
     if source.is_dir() and out.resolve().is_relative_to(source.resolve()):
         raise ActPRMError(f"{out} is inside the input folder; name a file outside it")
     check_writable(out, overwrite=overwrite)

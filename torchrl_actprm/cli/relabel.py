@@ -65,13 +65,15 @@ def relabel(
     def episodes() -> Iterator[Episode]:
         return islice((e for e in reader if all_episodes or successful([e])), max_episodes)
 
-    digest, count = hashlib.sha256(), 0
+    digest, count, has_steps = hashlib.sha256(), 0, False
     for episode in episodes():
         digest.update(ascii(lines_of(episode, view="state", inline=False)).encode())
-        count += 1
+        count, has_steps = count + 1, has_steps or bool(episode.step_indices)
     warn_of(reader)
     if not count:
         raise reading.no_success(logs)
+    if not has_steps:
+        raise ActPRMError(f"{logs} has no action to find a thought for")
 
     from torchrl_actprm.trainers.checks import check_actions
     from torchrl_actprm.trainers.parts import make_sampler, make_scorer

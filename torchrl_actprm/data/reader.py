@@ -1,12 +1,12 @@
 """From a source's records to episodes, whatever their format."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._errors import ActPRMError, at
 from torchrl_actprm.data import sources
 from torchrl_actprm.data.conversation import Episode
 from torchrl_actprm.data.formats import tables
@@ -14,31 +14,27 @@ from torchrl_actprm.data.formats.episodes import holds_episode, read_episode, ta
 from torchrl_actprm.data.formats.messages import Findings, is_message
 from torchrl_actprm.data.formats.steps import Steps, is_step
 from torchrl_actprm.data.formats.tables import Columns, Rows
+from torchrl_actprm.data.grouping import Messages, Sorter
 from torchrl_actprm.data.values import Record, check_size
 
 _WRAPPERS = ("episodes", "data", "results", "rows")
-_NAMING = ("episode", "episode_id", "conversation_id", "session_id", "thread_id")
+_SHARED = ("system", "tools")
 _PROBLEMS_KEPT = 20
 
-
-class _Messages:
-    """An episode whose messages are records of their own."""
-
-    format = None
-    complete = False
-
-    def __init__(self, name: str) -> None:
-        self._name, self._messages = name, list[Record]()
-
-    def add(self, message: Record) -> None:
-        self._messages.append(message)
-
-    def record(self, found: Findings) -> Record:
-        return {"id": self._name or None, "messages": self._messages}
+_Group = Steps | Rows | Messages
+_Open = dict[str, tuple[str, _Group | None]]  # By name: where it began, and None if it is lost.
 
 
-_Group = Steps | Rows | _Messages
-_Open = dict[str, tuple[str, _Group | None]]  # By name: where it began, and None once it is over.
+def _add(groups: _Open, name: str, piece: Any) -> None:
+    """A bad record costs its whole episode."""
+    start, group = groups[name]
+    if group is not None:
+        groups[name] = (start, None)
+        with at(f"episode {name!r}"):
+            if isinstance(piece, ActPRMError):
+                raise piece
+            group.add(piece)
+        groups[name] = (start, group)
 
 
 class LogReader:
@@ -88,69 +84,70 @@ class LogReader:
 
     def __iter__(self) -> Iterator[Episode]:
         self._start()
-        is_header = partial(tables.is_header, columns=self._columns)
-        steps: _Open = {}  # A data set's shards may divide an episode.
-        earlier: set[str] = set()
-        for name, records in sources.parts(self._source, is_header):
-            if records is None:
-                self.notes[
-                    "files in the folder are not logs by their suffix, and were not read"
-                ] += 1
+        self._steps: _Open = {}  # A data set's shards may divide an episode.
+        self._finished, self._earlier = set[str](), set[str]()
+        count_columns = partial(tables.required_columns, columns=self._columns)
+        for name, read in sources.parts(self._source, count_columns):
+            if read is None:
+                self.notes["files in the folder have no log's suffix, and were not read"] += 1
                 continue
             with self._guard(name):
-                own: _Open = {}
-                yield from self._part(name, records, steps, own)
-                again = len(earlier & own.keys() - {""})
-                self.notes["episodes have a name from an earlier file, and stay apart"] += again
-                earlier |= own.keys()
-                yield from self._close(own)
-        yield from self._close(steps)
+                yield from self._part(name, read)
+        yield from self._close(self._steps, list(self._steps))
         self.notes = +self.notes
         if not self.formats:
             whole = self._source if isinstance(self._source, sources.PathTypes) else "the source"
             raise ActPRMError(self.problems[0] if self.problems else f"{whole} holds no records")
 
     def _unpacked(
-        self, name: str, records: sources.Placed
+        self, name: str, records: sources.Placed, notes: Counter[str]
     ) -> Iterator[tuple[str, Any, str | None]]:
         """Records, out of whatever list or wrapper holds them, and a format if that tells it."""
+        sorter = Sorter(self._columns, Counter())
         for where, value in records:
-            place, kind = f"{name}, {where}".removesuffix(", "), None
-            if isinstance(value, dict) and not holds_episode(value):
+            place, kind, shared = f"{name}, {where}".removesuffix(", "), None, {}
+            if isinstance(value, dict) and not (holds_episode(value) or is_message(value)):
+                key = next((k for k in _WRAPPERS if isinstance(value.get(k), list)), None)
                 if "simulations" in value:
-                    value, kind = tau2_records(value, Findings(notes=self.notes)), "tau2"
-                else:
-                    lists = (value[key] for key in _WRAPPERS if isinstance(value.get(key), list))
-                    value = (
-                        next(lists, value) if len(value) < 4 and not is_message(value) else value
-                    )
-            if isinstance(value, list) and not any(self._is_loose(each) for each in value[:1]):
+                    value, kind = tau2_records(value, Findings(notes=notes)), "tau2"
+                elif key is not None and not (is_step(value) or sorter.is_row(value)):
+                    shared = {each: value[each] for each in _SHARED if each in value}
+                    if unread := sorted(value.keys() - {key, *shared}):
+                        notes[f"lists have fields beside them that were not read: {unread}"] += 1
+                    value = value[key]
+            if isinstance(value, list) and not any(map(sorter.is_loose, value[:1])):
                 for number, each in enumerate(value, 1):
+                    each = shared | each if holds_episode(each) else each
                     yield f"{place}, item {number}", each, kind
             else:
                 yield place, value, kind
 
-    def _is_row(self, value: Any) -> bool:
-        return isinstance(value, dict) and tables.is_header(value, self._columns)
+    def _sizes(self, name: str, read: Callable[[], sources.Placed]) -> Counter[str]:
+        """Each episode's number of records, so that none is held beyond its last one.
 
-    def _is_loose(self, value: Any) -> bool:
-        return is_message(value) and not holds_episode(value) and not self._is_row(value)
+        Nothing is counted if the source can be read only once, or has a record of no known episode.
+        """
+        sorter, sizes = Sorter(self._columns, Counter()), Counter[str]()
+        if not isinstance(self._source, sources.PathTypes):
+            return sizes
+        try:
+            for _, value, _ in self._unpacked(name, read(), Counter()):
+                if isinstance(value, ActPRMError):
+                    return Counter()
+                sizes.update((sorter.sort(value) or ())[:1])
+        except ActPRMError:  # The pass that counts will meet it again, and report it.
+            return Counter()
+        return sizes
 
-    def _part(
-        self, name: str, records: sources.Placed, steps: _Open, own: _Open
-    ) -> Iterator[Episode]:
-        names: dict[str, str] | None = None
-        for place, value, kind in self._unpacked(name, records):
-            is_row = self._is_row(value) and not is_step(value) and not holds_episode(value)
-            if isinstance(value, tuple) or (is_row and names is None):
-                names = tables.find_columns(list(value), self._columns, Findings(notes=self.notes))
-            # Cells after a stray separator have moved, so only the first can say whose step it was.
-            if (
-                isinstance(value, sources.Ragged)
-                and names
-                and names["episode"] != next(iter(value))
-            ):
-                raise ActPRMError(f"{place.rpartition(', ')[2]}: {value.cause}")
+    def _part(self, name: str, read: Callable[[], sources.Placed]) -> Iterator[Episode]:
+        sorter, groups, names = Sorter(self._columns, self.notes), _Open(), set[str]()
+        left: Counter[str] | None = None
+        waiting, strays = deque[str](), 0
+        for place, value, kind in self._unpacked(name, read(), self.notes):
+            if isinstance(value, tuple):
+                sorter.columns_of(value)
+                continue
+            part, before = None, self.skipped
             with self._guard(place):
                 if isinstance(value, ActPRMError):
                     raise value
@@ -158,37 +155,43 @@ class LogReader:
                     self.formats["canonical"] += 1
                     yield value
                 elif is_step(value):
-                    yield from self._add(steps, Steps.name_of(value), Steps, place, value)
-                elif is_row and names is not None:
-                    rows = partial(Rows, names=names, columns=self._columns)
-                    yield from self._add(own, Rows.name_of(value, names), rows, place, value)
-                elif self._is_loose(value):
-                    episode = next((str(value[key]) for key in _NAMING if key in value), "")
-                    yield from self._add(own, episode, _Messages, place, value)
-                elif not isinstance(value, tuple):
+                    yield from self._add_step(place, value)
+                elif (part := sorter.sort(value)) is None:
                     yield self._episode(value, Findings(), kind)
+            strays += self.skipped - before
+            if part is not None:
+                left = self._sizes(name, read) if left is None else left
+                if (episode := part[0]) not in names:
+                    group = (
+                        Rows(episode, self._columns) if sorter.is_row(value) else Messages(episode)
+                    )
+                    groups[episode] = (place, group)
+                    names.add(episode)
+                    waiting.append(episode)
+                with self._guard(place):
+                    _add(groups, episode, part[1])
+                left[episode] -= 1
+                while waiting and left[waiting[0]] == 0 and not strays:
+                    yield from self._close(groups, [waiting.popleft()])
+        if strays and groups:
+            raise ActPRMError("any of its episodes may lack a skipped step, so mend it first")
+        yield from self._close(groups, waiting)
+        again = len(self._earlier & names - {""})
+        self.notes["episodes have a name from an earlier file, and stay apart"] += again
+        self._earlier |= names
 
-    def _add(
-        self, groups: _Open, name: str, new: Callable[[str], _Group], place: str, row: Record
-    ) -> Iterator[Episode]:
-        start, group = groups.get(name) or (place, new(name))
-        groups[name] = (start, None)  # A bad row costs its whole episode.
-        if group is None:
-            if not start:
-                raise ActPRMError(f"episode {name!r} has a step after the one that was done")
-            return
-        try:
-            if isinstance(row, sources.Ragged):
-                raise ActPRMError(row.cause)
-            group.add(row)
-        except ActPRMError as error:
-            raise ActPRMError(f"episode {name!r}: {error}") from error
-        groups[name] = ("", None) if group.complete else (start, group)
-        if group.complete:
-            yield from self._close({name: (start, group)})
+    def _add_step(self, place: str, row: Record) -> Iterator[Episode]:
+        if (name := Steps.name_of(row)) in self._finished:
+            raise ActPRMError(f"episode {name!r} has a step after the one that was done")
+        _, steps = self._steps.setdefault(name, (place, Steps(name)))
+        _add(self._steps, name, row)
+        if isinstance(steps, Steps) and steps.complete:
+            self._finished.add(name)
+            yield from self._close(self._steps, [name])
 
-    def _close(self, groups: _Open) -> Iterator[Episode]:
-        for name, (start, group) in groups.items():
+    def _close(self, groups: _Open, names: Iterable[str]) -> Iterator[Episode]:
+        for name in names:
+            start, group = groups.pop(name)
             if group is not None:
                 with self._guard(f"{start}, episode {name!r}" if name else start):
                     found = Findings()

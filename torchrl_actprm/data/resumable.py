@@ -13,6 +13,10 @@ from torchrl_actprm.data.files import PathLike, read_versioned, write_versioned
 FORMAT_VERSION = 1
 
 
+def side_files(path: Path) -> tuple[Path, Path]:
+    return path.with_name(f"{path.name}.partial"), path.with_name(f"{path.name}.progress")
+
+
 class ResumableFile:
     """Holds each episode's lines once, however often the job is interrupted.
 
@@ -22,9 +26,7 @@ class ResumableFile:
 
     def __init__(self, path: PathLike, *, resume: bool, overwrite: bool) -> None:
         self._path = path = Path(path)
-        self._partial, self._progress = (
-            path.with_name(f"{path.name}.{suffix}") for suffix in ("partial", "progress")
-        )
+        self._partial, self._progress = side_files(path)
         self._saved: dict[str, Any] | None = None
         if self._partial.exists():
             if resume and self._progress.exists():

@@ -13,6 +13,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from itertools import chain, islice
 from pathlib import Path
@@ -25,10 +26,11 @@ from torchrl_actprm.data.values import MOST_CHARACTERS, TOO_LARGE, as_json, deco
 
 Placed = Iterator[tuple[str, Any]]
 PathTypes = str | os.PathLike
-HeaderTest = Callable[[list[str]], bool]
+ColumnCount = Callable[[list[str]], int]  # How many of the three columns that a table needs.
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt", ".gz")
 _HUB_NAME = re.compile(r"(?:hf://(?:datasets/)?)?(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")
 _TITLE_LINES = 30
+_JSON = re.compile(r'\{|\[\s*(?:[\[\]{"]|\Z)')  # A table's title may start with a bracket too.
 _SPACE = re.compile(r"\s*")
 
 
@@ -119,6 +121,8 @@ def _table_records(text: IO[str], delimiter: str, header_line: int) -> Placed:
         start = header_line + reader.line_num
         for cells in reader:
             width = len(header)
+            if delimiter == "\t" and any("\n" in c and c.count("\t") >= width - 1 for c in cells):
+                raise csv.Error("a quote that opens a cell runs on into the next row")
             if any(cell.strip() for cell in cells) and cells != header:
                 missing = any(name.strip() for name in header[len(cells) :])
                 row = dict(zip(header, cells + [""] * width, strict=False))
@@ -131,7 +135,7 @@ def _table_records(text: IO[str], delimiter: str, header_line: int) -> Placed:
         raise ActPRMError(f"line {start} is not a row of the table: {error}") from error
 
 
-def _text_records(text: IO[str], is_header: HeaderTest) -> Placed:
+def _text_records(text: IO[str], count_columns: ColumnCount) -> Placed:
     head = list(islice(iter(lambda: text.readline(2**16), ""), _TITLE_LINES))
     text.seek(0)
     if not (start := "".join(head).lstrip() or text.read().lstrip()):
@@ -139,14 +143,16 @@ def _text_records(text: IO[str], is_header: HeaderTest) -> Placed:
     text.seek(0)
     if "\0" in start:
         raise ActPRMError("it holds NUL characters, as unmarked UTF-16 does; save it as UTF-8 text")
-    if start.startswith(("[", "{")):
+    if _JSON.match(start):
         yield from _json_records(text)
         return
-    for number, line in enumerate(head, 1):
-        for delimiter in ",;\t|":
-            if is_header(_cells(line, delimiter)):
-                yield from _table_records(text, delimiter, number)
-                return
+    headers = [
+        (count_columns(_cells(line, d)), d, n) for n, line in enumerate(head, 1) for d in ",;\t|"
+    ]
+    count, delimiter, number = max(headers, key=lambda header: header[0])
+    if count >= 2:
+        yield from _table_records(text, delimiter, number)
+        return
     if not is_transcript(whole := text.read(MOST_CHARACTERS + 1)):
         raise ActPRMError(
             "it is not JSON, ReAct text, or a table with episode, observation and action columns "
@@ -177,7 +183,7 @@ def _parquet_rows(file: IO[bytes]) -> Iterator[Any]:
         raise ActPRMError(f"it is not a whole Parquet file ({error})") from error
 
 
-def file_records(path: Path, is_header: HeaderTest = lambda cells: False) -> Placed:
+def file_records(path: Path, count_columns: ColumnCount = lambda cells: 0) -> Placed:
     """By content. A delimited table's first record is its header, as a tuple."""
     with _opened(path) as file:
         magic = file.read(4)
@@ -189,7 +195,7 @@ def file_records(path: Path, is_header: HeaderTest = lambda cells: False) -> Pla
         else:
             encoding = "utf-16" if magic[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig"
             with io.TextIOWrapper(file, encoding=encoding) as text:
-                yield from _text_records(text, is_header)
+                yield from _text_records(text, count_columns)
 
 
 def _object_records(source: Any) -> Placed:
@@ -220,21 +226,23 @@ def _dataset_records(name: str, split: str | None) -> Placed:
     yield from _object_records(data)
 
 
-def parts(source: Any, is_header: HeaderTest) -> Iterator[tuple[str, Placed | None]]:
-    """The name and the records of each part of a source, or None for a file that is no log."""
+def parts(
+    source: Any, count_columns: ColumnCount
+) -> Iterator[tuple[str, Callable[[], Placed] | None]]:
+    """The name of each part of a source and what reads it, or None for a file that is no log."""
     if not isinstance(source, PathTypes):
-        yield "the logs", _object_records(source)
+        yield "the logs", partial(_object_records, source)
         return
     path, name = Path(source), os.fspath(source)
     hub = _HUB_NAME.fullmatch(name) if isinstance(source, str) else None
     if hub and not path.parent.exists() and not path.name.lower().endswith(SUFFIXES):
-        yield name, _dataset_records(hub[1], hub[2])
+        yield name, partial(_dataset_records, hub[1], hub[2])
     elif any((path / marker).is_file() for marker in ("dataset_info.json", "dataset_dict.json")):
-        yield name, _dataset_records(name, None)
+        yield name, partial(_dataset_records, name, None)
     elif path.is_dir():
         for file in sorted(path.rglob("*")):
             if file.is_file() and not any(p.startswith(".") for p in file.relative_to(path).parts):
                 is_log = file.suffix.lower() in SUFFIXES
-                yield str(file), file_records(file, is_header) if is_log else None
+                yield str(file), partial(file_records, file, count_columns) if is_log else None
     else:
-        yield name, file_records(path, is_header)
+        yield name, partial(file_records, path, count_columns)

@@ -1,10 +1,11 @@
 """Episodes as lines for a trainer: in either view, with fields or with everything inline."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torchrl_actprm._errors import check_choice
+from torchrl_actprm._errors import ActPRMWarning, check_choice
 from torchrl_actprm.data import tool_calls
 from torchrl_actprm.data.conversation import Episode, Message
 from torchrl_actprm.data.formats.canonical import episode_record
@@ -81,6 +82,9 @@ def lines_of(episode: Episode, *, view: View, inline: bool) -> str:
     if not inline:
         records = list(map(episode_record, episodes))
     elif view == "state":
+        if not all(message.trained or message.is_blank for message in episode.messages):
+            message = "inline traces cannot mark turns as context, so a trainer will learn them too"
+            warnings.warn(message, ActPRMWarning, stacklevel=2)
         records = [{"messages": _inline(episode)}]
     else:
         records = [{"prompt": m[:-1], "completion": m[-1:]} for m in map(_inline, episodes)]

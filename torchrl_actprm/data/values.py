@@ -115,8 +115,8 @@ def as_json(value: Any, *, drop_nulls: bool, depth: int = 0) -> Any:
         return None if math.isnan(value) else float(value)  # A data frame's gap.
     if type(value) in _JSON_TYPES:
         return value
-    if isinstance(value, datetime.date):
-        return value.isoformat()
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+        return str(value)
     if hasattr(value, "tolist"):
         return as_json(value.tolist(), drop_nulls=drop_nulls, depth=depth + 1)
     raise ActPRMError(f"a value of type {type(value).__name__} is not supported; logs are text")

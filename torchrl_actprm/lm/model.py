@@ -46,6 +46,7 @@ class LanguageModel(nn.Module):
         tokens: the ``computed`` and ``unshared`` tokens so far, for ``"inference"`` and
             ``"training"``.
         hidden_size: the width of the last hidden state.
+        folder: the local folder that it was loaded from, if any.
 
     Examples:
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -96,6 +97,7 @@ class LanguageModel(nn.Module):
             share_prefixes = False
         self.shares_prefixes = share_prefixes
         self._engine = self._new_engine(model)
+        self.folder: Path | None = None
         self._origin: str = model.name_or_path
         self._base: PreTrainedModel | None = None
         self._base_engine: Engine | None = None
@@ -147,6 +149,7 @@ class LanguageModel(nn.Module):
             tree_tokens=tree_tokens,
             autocast=autocast,
         )
+        lm.folder = Path(source).resolve() if Path(source).is_dir() else None
         if saved.base:
             lm._origin = saved.base
         if lm._origin != lm.model.name_or_path:  # These weights were trained, so they are no base.

@@ -147,7 +147,7 @@ def train_actprm(
 
     critic = None if settings.estimator == "group" else Critic(lm)
     run = Run.create(out, settings, kind="actprm", model=lm.describe(), data=corpus.record)
-    run.note_tasks(corpus.train)
+    run.note_tasks(lm, corpus.train)
     with Monitor(run, lm, settings, validate, critic=critic, show=progress).watching() as monitor:
         _learn(lm, critic, corpus.train, settings, monitor)
     return run

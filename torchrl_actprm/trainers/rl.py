@@ -177,6 +177,7 @@ def train_rl(
             world.close()
         data = {"env": world.name, "tools": tools}
         run = Run.create(out, settings, kind="rl", model=lm.describe(), data=data)
+        run.note_tasks(lm, [])
         with Monitor(
             run, lm, settings, validate, critic=critic, show=progress
         ).watching() as monitor:

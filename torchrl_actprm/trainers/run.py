@@ -4,6 +4,7 @@ import csv
 import shutil
 from collections.abc import Iterable
 from dataclasses import asdict, replace
+from itertools import dropwhile, takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,9 +13,8 @@ from torchrl.record.loggers import CSVLogger
 from torchrl_actprm import __version__
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._seeds import derive_seed
-from torchrl_actprm.data.conversation import Episode
+from torchrl_actprm.data.conversation import Episode, Message
 from torchrl_actprm.data.files import PathLike, check_unused, read_versioned, write_versioned
-from torchrl_actprm.data.splits import task_of
 from torchrl_actprm.data.worked_examples import BUILT_IN
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.modules.critic import Critic
@@ -27,8 +27,21 @@ _TASKS = "tasks.json"
 _EXAMPLES = "examples.jsonl"
 
 
-def _task_hash(episode: Episode) -> str:
-    return f"{derive_seed(task_of(episode)):016x}"
+def _marks(episode: Episode) -> list[str]:
+    """Hashes of what the user said first and, if there is one, of the task's id."""
+    lead = takewhile(lambda message: message.role != "assistant", _from_first_user(episode))
+    marks = [("opening", "\n\n".join(message.content or "" for message in lead))]
+    marks += [] if episode.task_id is None else [("id", str(episode.task_id))]
+    return [f"{derive_seed(*mark):016x}" for mark in marks]
+
+
+def _from_first_user(episode: Episode) -> Iterable[Message]:
+    return dropwhile(lambda message: message.role != "user", episode.messages)
+
+
+def _trained_tasks(folder: Path) -> list[str]:
+    path = folder / _TASKS
+    return read_versioned(path, FORMAT_VERSION)["trained"] if path.is_file() else []
 
 
 class Run:
@@ -89,17 +102,16 @@ class Run:
             return settings
         return replace(settings, examples=str(self.folder / _EXAMPLES))
 
-    def note_tasks(self, episodes: Iterable[Episode]) -> None:
-        """Remember which tasks the run trains on."""
-        tasks = sorted(set(map(_task_hash, episodes)))
-        write_versioned(self.folder / _TASKS, FORMAT_VERSION, {"trained": tasks})
+    def note_tasks(self, lm: LanguageModel, episodes: Iterable[Episode]) -> None:
+        """Remember the tasks that the run trains on, and those of the run that its model is of."""
+        tasks = {mark for episode in episodes for mark in _marks(episode)}
+        tasks.update([] if lm.folder is None else _trained_tasks(lm.folder.parent))
+        write_versioned(self.folder / _TASKS, FORMAT_VERSION, {"trained": sorted(tasks)})
 
     def unseen(self, episodes: Iterable[Episode]) -> list[Episode]:
-        """The episodes whose tasks this run did not train on."""
-        if self.record["kind"] == "rl":
-            return list(episodes)
-        trained = set(read_versioned(self.folder / _TASKS, FORMAT_VERSION)["trained"])
-        return [episode for episode in episodes if _task_hash(episode) not in trained]
+        """The episodes whose tasks were not trained on: by their id, or else by their opening."""
+        trained = set(_trained_tasks(self.folder))
+        return [episode for episode in episodes if _marks(episode)[-1] not in trained]
 
     def metrics(self) -> dict[str, list[tuple[int, float]]]:
         """Each metric's updates and values, by a name such as ``"train/loss_actprm"``."""

@@ -111,7 +111,7 @@ def train_sft(
         return metrics | (corpus.live_metrics(lm, chosen, loss.think) if updates else {})
 
     run = Run.create(out, chosen, kind="sft", model=lm.describe(), data=corpus.record)
-    run.note_tasks(corpus.train)
+    run.note_tasks(lm, corpus.train)
     with Monitor(run, lm, chosen, validate, critic=None, show=progress).watching() as monitor:
         _learn(loss, corpus.train, chosen, monitor)
     return run

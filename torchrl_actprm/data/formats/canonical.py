@@ -9,6 +9,7 @@ from torchrl_actprm.data.conversation import Episode, Message, Role, ToolCall
 from torchrl_actprm.data.values import MOST_MESSAGES, Record, dumps, embedded, expect, take
 
 FORMAT_VERSION = 1
+_CALL_FIELDS = {"name", "arguments", "id", "type", "index", "requestor", "parsed_arguments"}
 
 
 def _parse_call(record: Any) -> ToolCall:
@@ -17,7 +18,7 @@ def _parse_call(record: Any) -> ToolCall:
     name = expect(function.get("name"), "a tool call's 'name'", str)
     if not name.strip():
         raise ActPRMError("a tool call's 'name' is empty")
-    if unknown := set(function) - {"name", "arguments", "id", "type", "index", "requestor"}:
+    if unknown := set(function) - _CALL_FIELDS:
         raise ActPRMError(f"the call of {name!r} has unsupported fields: {sorted(unknown)}")
     arguments = expect(function.get("arguments"), "a call's 'arguments'", str, dict, type(None))
     embedded(arguments)  # Within the limits, whether or not it is well formed.

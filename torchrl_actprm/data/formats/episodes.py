@@ -1,5 +1,6 @@
 """A record that holds a whole episode, in any chat dialect."""
 
+import json
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -11,6 +12,7 @@ from torchrl_actprm.data.formats.canonical import check_count, parse_episode, pa
 from torchrl_actprm.data.formats.messages import Findings, text_of, translate
 from torchrl_actprm.data.values import Record, embedded, expect, folded
 
+_UNSEEN = "calls and results of tau2's user, unseen by the agent, were left out"
 _LISTS = ("messages", "traj", "conversations", "conversation", "items")
 _PAIRS = (("input", "output"), ("prompt", "completion"))
 _TRANSCRIPTS = ("text", "trajectory")
@@ -34,6 +36,8 @@ def _logged(record: Record, found: Findings) -> list[Any]:
             record.setdefault("id", f"{record['task_id']}/{record['trial']}")
     for key, value in lists.items():
         messages = expect(embedded(value), repr(key), list)
+        for name in filter(record.get, ("response", "completion", "output")):
+            found.notes[f"episodes have a {name!r} beside their messages, which is no turn"] += 1
         if (choices := record.pop("choices", None)) is None:
             return messages
         if len(expect(choices, "'choices'", list)) != 1:
@@ -89,25 +93,31 @@ def _one_turn(first: Message, second: Message, *, itemised: bool) -> Message | N
     )
 
 
-def _in_call_order(results: list[Message], action: Message) -> list[Message]:
+def _in_call_order(results: list[Message], action: Message, found: Findings) -> list[Message]:
     """Prompts show no ids, so only their order says which call a result answers."""
-    places: dict[str | None, list[int]] = {}
-    for place, call in reversed(list(enumerate(action.tool_calls))):
-        places.setdefault(call.id, []).append(place)
-    keys = [free.pop() if (free := places.get(r.tool_call_id)) else None for r in results]
-    if None in keys:
-        return results
-    return [results[index] for index in sorted(range(len(keys)), key=lambda i: keys[i] or 0)]
+    calls = action.tool_calls
+    by_id = ([call.id for call in calls], [result.tool_call_id for result in results])
+    by_name = ([call.name for call in calls], [json.loads(r.extra).get("name") for r in results])
+    for asked, answered in (by_id, by_name):
+        places: dict[str, list[int]] = {}
+        for place, key in reversed(list(enumerate(asked))):
+            places.setdefault(str(key), []).append(place)
+        order = [free.pop() for key in answered if key and (free := places.get(str(key)))]
+        if len(order) == len(results) == len(calls):
+            return [result for _, result in sorted(zip(order, results, strict=True))]
+    if len(results) != len(calls) or (len(calls) > 1 and any(by_id[1] + by_name[1])):
+        found.notes["runs of results do not match the calls before them, and keep their order"] += 1
+    return results
 
 
 def _tidied(messages: list[Message], found: Findings) -> tuple[Message, ...]:
     tidy: list[Message] = []
     for role, run in groupby(messages, key=lambda message: message.role):
         if role == "tool" and tidy:
-            tidy += _in_call_order(list(run), tidy[-1])
+            tidy += _in_call_order(list(run), tidy[-1], found)
             continue
         for index, message in enumerate(run):
-            itemised = found.format == "OpenAI Responses"
+            itemised = found.format in ("OpenAI Responses", "Anthropic")
             follows = index > 0 and role == "assistant"
             if follows and (turn := _one_turn(tidy[-1], message, itemised=itemised)) is not None:
                 tidy[-1] = turn
@@ -122,18 +132,27 @@ def _tidied(messages: list[Message], found: Findings) -> tuple[Message, ...]:
 
 def _messages(logged: list[Any], found: Findings) -> tuple[Message, ...]:
     check_count(logged)
-    records: list[Record] = []
-    messages, marked = list[Message](), Findings(format="")
+    numbered: list[tuple[str, Record]] = []
     for number, each in enumerate(logged, 1):
-        with at(f"message {number}"):
-            for record in translate(each, found):
-                parts, react = [record], marked.format == "ReAct"
-                if record["role"] == "assistant":
-                    parts = text.untag(record, marked, react=react)
-                elif record["role"] == "user" and records:
-                    parts = text.results_in(record, records[-1], react=react)
-                records += parts
-                messages += map(parse_message, parts)
+        with at(place := f"message {number}"):
+            numbered += [(place, record) for record in translate(each, found)]
+    react = any(
+        r["role"] == "assistant" and text.is_react(r.get("content") or "") for _, r in numbered
+    )
+    messages, marked, parts = list[Message](), Findings(format=""), list[Record]()
+    for place, record in numbered:
+        with at(place):
+            if len(parts) > 1 and parts[0]["role"] == "assistant" and text.is_result(record):
+                raise ActPRMError(
+                    "the turn before it states an observation too, maybe a made-up one"
+                )
+            if record["role"] == "assistant":
+                parts = text.untag(record, marked, react=react)
+            elif record["role"] == "user" and parts:
+                parts = text.results_in(record, parts[-1], react=react or marked.format == "ReAct")
+            else:
+                parts = [record]
+            messages += map(parse_message, parts)
     tidy = _tidied(messages, found)
     found.format += f" with {marked.format}" * (marked.format not in ("", found.format))
     return tidy
@@ -161,15 +180,14 @@ def tau2_records(document: Record, found: Findings) -> list[Any]:
     policy = expect(info.get("environment_info") or {}, "'environment_info'", dict).get("policy")
     records = []
     for simulation in expect(document["simulations"], "'simulations'", list):
-        logged = expect(
-            expect(simulation, "a simulation", dict).get("messages"), "'messages'", list
-        )
-        seen = [message for message in logged if not _is_users_own(message)]
-        found.notes["calls and results of tau2's user, unseen by the agent, were left out"] += len(
-            logged
-        ) - len(seen)
-        reward = expect(simulation.get("reward_info") or {}, "'reward_info'", dict).get("reward")
-        records.append(simulation | {"messages": seen, "system": policy, "reward": reward})
+        if isinstance(simulation, dict) and isinstance(logged := simulation.get("messages"), list):
+            seen = [message for message in logged if not _is_users_own(message)]
+            found.notes[_UNSEEN] += len(logged) - len(seen)
+            reward = expect(simulation.get("reward_info") or {}, "'reward_info'", dict).get(
+                "reward"
+            )
+            simulation = simulation | {"messages": seen, "system": policy, "reward": reward}
+        records.append(simulation)
     return records
 
 

@@ -17,6 +17,7 @@ _THOUGHTS = ("reasoning_content", "reasoning", "thinking", "thought")
 _KEYS = {"role", "content", "from", "value", "type", "tool_calls", "tool_call_id", "name"}
 _KEYS |= {"function_call", "loss", "weight", *_THOUGHTS}
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
+_PARTS = (*_TEXT_PARTS, "image", "image_url", "input_image", "input_file", "document", "audio")
 _ITEMS = ("message", "reasoning", "function_call", "function_call_output")
 
 
@@ -64,12 +65,9 @@ def call_of(value: Any) -> Record | None:
 
 def _result_text(content: Any) -> str | None:
     """A tool may have returned any JSON value."""
-    parts = isinstance(content, list) and all(isinstance(p, dict) and "type" in p for p in content)
-    return (
-        text_of(content)
-        if (parts and content) or isinstance(content, str | None)
-        else dumps(content)
-    )
+    parts = content if isinstance(content, list) else []
+    is_parts = any(isinstance(part, dict) and part.get("type") in _PARTS for part in parts)
+    return text_of(content) if is_parts or isinstance(content, str | None) else dumps(content)
 
 
 def _responses_item(item: Record, found: Findings) -> Record:
@@ -130,6 +128,9 @@ def _sharegpt_calls(value: Any) -> list[Record]:
 
 def translate(record: Any, found: Findings) -> list[Record]:
     message = folded(record, "a message", _KEYS)
+    for camel, name in (("toolCalls", "tool_calls"), ("toolCallId", "tool_call_id")):
+        if camel in message:
+            message.setdefault(name, message.pop(camel))
     if "from" in message and "role" not in message:
         found.format = "ShareGPT"
         message["role"] = message.pop("from")
@@ -151,8 +152,8 @@ def translate(record: Any, found: Findings) -> list[Record]:
     for key in ("text", "message", "parts", "images", "audio"):
         if message.get(key) and (message.get("content") is None or key in ("images", "audio")):
             raise ActPRMError(f"{key!r} is not supported; a message's text belongs in 'content'")
-    if (name := next((k for k in _THOUGHTS if message.get(k) is not None), None)) is not None:
-        message["reasoning_content"] = text_of(message.pop(name), repr(name))
+    if (field_name := next((k for k in _THOUGHTS if message.get(k) is not None), None)) is not None:
+        message["reasoning_content"] = text_of(message.pop(field_name), repr(field_name))
     if role == "tool":
         if message.get("tool_call_id") is None and "id" in message:
             message["tool_call_id"] = message.pop("id")

@@ -11,7 +11,7 @@ _NAMING = ("unique_data_sample_id", "generation_id")
 
 
 def is_step(record: Any) -> bool:
-    return isinstance(record, dict) and {"state", "action", "timestep"} <= record.keys()
+    return isinstance(record, dict) and {"state", "action", "timestep", _NAMING[0]} <= record.keys()
 
 
 def _listed(value: Any) -> list[Any]:
@@ -63,16 +63,16 @@ class Steps:
             if following != step + 1:
                 raise ActPRMError(f"timestep {step + 1} is missing")
         rows = [self._rows[step] for step in steps]
-        messages = _listed(rows[0].get("state"))
+        messages = [*_listed(rows[0].get("state"))]
         for row in rows:
-            messages = [*messages, *_listed(row["action"]), *_listed(row.get("next_obs"))]
+            messages += _listed(row["action"]) + _listed(row.get("next_obs"))
         found.notes["episodes have no step that is done"] += self._last is None
         returns = [take(row, "return_", int, float) for row in rows]
         return {
             "id": self._name,
             "task_id": rows[0][_NAMING[0]],
             # Whether each row has the episode's return, the rest of it, or a discounted share.
-            "reward": max((each for each in returns if each is not None), default=None),
+            "reward": max((each for each in returns if each is not None), key=abs, default=None),
             "messages": messages,
             **{key: rows[0].get(key) for key in ("tools", "system_prompt")},
         }

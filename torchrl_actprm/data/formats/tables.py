@@ -5,7 +5,7 @@ Only those two columns and the task reach the conversation, so no outcome column
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -22,11 +22,15 @@ _USUAL = {
     "action": ("action",),
     "thought": ("thought",),
     "task": ("task",),
-    "reward": ("reward", "success"),
+    "reward": ("success", "reward"),
 }
 _REQUIRED = ("episode", "observation", "action")
 _SOUNDS_LATER = re.compile("result|outcome|next|after|response|output|feedback")
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_UNCLEAR = (
+    "may hold the result of its row's action; say whether it does, with --observation-follows or "
+    "--no-observation-follows"
+)
 _START = "Begin."
 
 
@@ -64,12 +68,15 @@ def _wanted(columns: Columns, role: str) -> tuple[str, ...]:
     return _USUAL[role] if (given := getattr(columns, role)) is None else (_plain(given),)
 
 
-def is_header(names: Iterable[str], columns: Columns) -> bool:
+def required_columns(names: Iterable[str], columns: Columns) -> int:
+    """How many of the columns that a table needs have one of these names."""
     plain = set(map(_plain, names))
-    return sum(not plain.isdisjoint(_wanted(columns, role)) for role in _REQUIRED) >= 2
+    return sum(not plain.isdisjoint(_wanted(columns, role)) for role in _REQUIRED)
 
 
-def find_columns(header: list[str], columns: Columns, found: Findings) -> dict[str, str]:
+def find_columns(
+    header: Sequence[str], columns: Columns, found: Findings, whole: bool
+) -> dict[str, str]:
     """The header's name for each role that it has a column for."""
     plain, names = list(map(_plain, header)), {}
     for role in _USUAL:
@@ -78,16 +85,14 @@ def find_columns(header: list[str], columns: Columns, found: Findings) -> dict[s
             raise ActPRMError(f"two columns are called {name!r}")
         if name is not None:
             names[role] = header[plain.index(name)]
-        elif role in _REQUIRED or getattr(columns, role) is not None:
+        elif role == "episode" or (whole and (role in _REQUIRED or getattr(columns, role))):
             raise ActPRMError(
-                f"no column of {header} is {_wanted(columns, role)[0]!r}; name it with "
+                f"no column of {list(header)} is {_wanted(columns, role)[0]!r}; name it with "
                 f"--{role}-column"
             )
-    if columns.observation_follows is None and _SOUNDS_LATER.search(names["observation"].lower()):
-        raise ActPRMError(
-            f"{names['observation']!r} may hold the result of its row's action; say whether it "
-            "does, with --observation-follows or --no-observation-follows"
-        )
+    seen = names.get("observation", "")
+    if columns.observation_follows is None and _SOUNDS_LATER.search(seen.lower()):
+        raise ActPRMError(f"{seen!r} {_UNCLEAR}")
     if unread := [name for name in header if name.strip() and name not in names.values()]:
         found.notes[f"tables have columns that were not read: {', '.join(unread)}"] += 1
     return names
@@ -124,48 +129,59 @@ def _reward(text: str) -> float:
     return value
 
 
+def cells_of(row: Record, names: dict[str, str]) -> dict[str, str]:
+    """A row's text, by role."""
+    cells = {role: _text(row[name]) for role, name in names.items()}
+    if not cells["episode"]:
+        raise ActPRMError(f"its {names['episode']!r} is empty")
+    cells["episode"] = re.sub(r"^(\d+)\.0$", r"\1", cells["episode"])
+    if _plain(names.get("reward", "")) == "success":
+        cells["success"] = cells.pop("reward")
+    return cells
+
+
 class Rows:
     """The rows of one episode, which may lie anywhere in their table."""
 
     format = "table"
-    complete = False
 
-    def __init__(self, name: str, names: dict[str, str], columns: Columns) -> None:
-        self._name, self._names, self._follows = name, names, columns.observation_follows
-        self._rows: dict[float, dict[str, str]] = {}
-        self._rewards: list[float] = []
+    def __init__(self, name: str, columns: Columns) -> None:
+        self._name, self._follows = name, columns.observation_follows
+        self._rows: dict[tuple[float, int], dict[str, str]] = {}
+        self._rewards, self._summed = list[float](), False
+        self._ordered: bool | None = None
 
-    @staticmethod
-    def name_of(row: Record, names: dict[str, str]) -> str:
-        if not (name := _text(row.get(names["episode"]))):
-            raise ActPRMError(f"its {names['episode']!r} is empty")
-        return name.removesuffix(".0") if re.fullmatch(r"\d+\.0", name) else name
-
-    def add(self, row: Record) -> None:
-        cells = {role: _text(row.get(name)) for role, name in self._names.items()}
-        order = _order(cells["step"]) if "step" in cells else len(self._rows)
-        if order in self._rows:
-            raise ActPRMError(f"step {cells['step']} comes twice, so the order is unclear")
-        self._rows[order] = cells
-        if cells.get("reward"):
-            self._rewards.append(_reward(cells["reward"]))
+    def add(self, cells: dict[str, str]) -> None:
+        if self._ordered not in (None, ordered := "step" in cells):
+            raise ActPRMError("only some of its rows have a step")
+        self._ordered, step = ordered, cells.get("step", "")
+        # Rows of the same time keep their order.
+        key = (_order(step) if ordered else 0, len(self._rows) if _number(step) is None else 0)
+        if key in self._rows:
+            raise ActPRMError(f"step {step} comes twice, so the order is unclear")
+        self._rows[key] = cells
+        if reward := cells.get("success") or cells.get("reward"):
+            self._rewards.append(_reward(reward))
+            self._summed |= "reward" in cells and reward.lower() not in _TRUTHS
 
     def record(self, found: Findings) -> Record:
-        rows = [self._rows[order] for order in sorted(self._rows)]
+        rows = [self._rows[key] for key in sorted(self._rows)]
         tasks = list(dict.fromkeys(filter(None, (row.get("task") for row in rows))))
         if len(tasks) > 1:
             raise ActPRMError(f"its rows state different tasks: {tasks[0]!r} and {tasks[1]!r}")
+        if self._follows is None and not rows[0].get("action") and rows[-1].get("action"):
+            raise ActPRMError(f"its first row has no action, so an observation {_UNCLEAR}")
         messages: list[Record] = [{"role": "user", "content": task} for task in tasks]
         for row in rows:
-            steps = [("observation", row["observation"]), ("action", row["action"])]
+            steps = [(kind, row.get(kind, "")) for kind in ("observation", "action")]
             for kind, cell in reversed(steps) if self._follows else steps:
                 if kind == "action" and cell:
                     messages = messages or [{"role": "user", "content": _START}]
                     thought = {"reasoning_content": row.get("thought") or None}
                     messages.append({"role": "assistant"} | thought | action_of(cell))
-                elif kind == "observation" and (cell or (messages and row["action"])):
+                elif kind == "observation" and (cell or (messages and row.get("action"))):
                     called = bool(messages) and "tool_calls" in messages[-1]
                     messages.append({"role": "tool" if called else "user", "content": cell})
-        truths = all(row.get("reward", "").lower() in ("", *_TRUTHS) for row in rows)
-        reward = (max if truths else sum)(self._rewards) if self._rewards else None
-        return {"id": self._name, "reward": reward, "messages": messages}
+        reward = (sum if self._summed else max)(self._rewards) if self._rewards else None
+        task = tasks[0] if tasks else self._name
+        return {"id": self._name, "task_id": task, "reward": reward, "messages": messages}

@@ -19,7 +19,6 @@ _CALL = re.compile(r"<tool_call>\s*(?=\{)|^<tool_call>\s*", re.I | re.M)
 _CALL_END = re.compile(r"\s*(?:</tool_call>|\Z)", re.I)
 _RESULTS = re.compile(r"\s*<tool_response>\n?(.*?)\n?</tool_response>\s*", re.I | re.S)
 _NEXT_RESULT = re.compile(r"\n?</tool_response>\s*<tool_response>\n?", re.I)
-_FENCE = re.compile(r"```(?:json)?\s*(.*)```", re.S)
 
 
 def _name(label: re.Match[str]) -> str:
@@ -27,10 +26,10 @@ def _name(label: re.Match[str]) -> str:
 
 
 def is_react(text: str) -> bool:
-    """Whether it opens with a label, or has the two that no prose has."""
+    """Whether it opens with a label, or has two that prose does not have together."""
     names = set(map(_name, _LABEL.finditer(text)))
     opening = _LABEL.match(text.lstrip())
-    return {"action", "action input"} <= names or (
+    return ("action" in names and bool(names & {"thought", "action input"})) or (
         opening is not None and _name(opening) in ("thought", "action", "final answer")
     )
 
@@ -53,11 +52,16 @@ def _tagged_calls(text: str) -> tuple[str, list[Record]]:
         around.append(text[position : opened.start()].strip())
         calls.append(call)
         position = closed.end()
+    later = "\n".join([*around[1:], text[position:]]) if calls else ""
+    if "<tool_response>" in later.lower() or "observation" in map(_name, _LABEL.finditer(later)):
+        raise ActPRMError("it holds a call's result as well; give the result a message of its own")
     return "\n".join(filter(None, [*around, text[position:].strip()])), calls
 
 
 def _json(text: str) -> object:
-    return embedded(fenced[1] if (fenced := _FENCE.fullmatch(text)) else text)
+    fenced = text.startswith("```") and text.endswith("```")
+    value = embedded(text[3:-3].removeprefix("json") if fenced else text)
+    return text if isinstance(value, str) else value
 
 
 def _call(name: object, given: object) -> Record:
@@ -94,12 +98,18 @@ def _react_turns(sections: list[tuple[str, str]]) -> list[Record]:
         if name in ("", "thought"):
             thoughts += [text] * bool(text or name)
         elif name == "observation":
+            if not text and index == len(sections) - 1:  # A stop sequence that was logged.
+                continue
             role = "tool" if turns and "tool_calls" in turns[-1] else "user"
             turns.append({"role": role, "content": text})
         elif name == "action input":
             if sections[index - 1][0] != "action":
                 raise ActPRMError("'Action Input:' does not follow 'Action:'")
         else:
+            if turns and turns[-1]["role"] == "assistant":
+                raise ActPRMError(
+                    "two actions have no 'Observation:' between them, so one may be part of a text"
+                )
             following, given = sections[index + 1] if index + 1 < len(sections) else ("", "")
             action = {"content": text} if name == "final answer" else action_of(text)
             if following == "action input":
@@ -115,8 +125,8 @@ def _react_turns(sections: list[tuple[str, str]]) -> list[Record]:
 def transcript(text: str) -> list[Record]:
     """A whole ReAct episode. What comes before its first label is the task."""
     (_, task), *sections = _sections(text)
-    questions = sum(bool(re.search(r"^question:", part, re.I | re.M)) for _, part in sections)
-    if not task or not sections or questions:
+    questions = any(re.search(r"^(question|task):", part, re.I | re.M) for _, part in sections)
+    if not task or not sections or questions or is_transcript(sections[-1][1]):
         raise ActPRMError("a ReAct text should hold one task, and then its labelled steps")
     return [{"role": "user", "content": task}, *_react_turns(sections)]
 
@@ -144,8 +154,18 @@ def untag(message: Record, found: Findings, *, react: bool) -> list[Record]:
         text = _LATE_ACTION.sub("\n", text, count=1)
     first, *rest = _react_turns(_sections(text))
     marks = {key: message[key] for key in ("loss", "weight") if key in message}
+    thoughts = [
+        each["reasoning_content"] for each in (message, first) if each.get("reasoning_content")
+    ]
     first = message | {"content": None} | first
+    if thoughts:
+        first["reasoning_content"] = "\n".join(thoughts)
     return [first, *(turn | marks if turn["role"] == "assistant" else turn for turn in rest)]
+
+
+def is_result(message: Record) -> bool:
+    label = _LABEL.match(message.get("content") or "")
+    return message["role"] == "tool" or (label is not None and _name(label) == "observation")
 
 
 def results_in(message: Record, action: Record, *, react: bool) -> list[Record]:
