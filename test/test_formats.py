@@ -1,161 +1,34 @@
-"""One episode in every format and container, and the mess that logs come with."""
+"""Every chat format and container, and the mess that logs come with."""
 
 import copy
-import csv
 import gzip
-import io
 import json
 import re
-import warnings
-from dataclasses import replace
 from pathlib import Path
 
 import datasets
 import pyarrow.parquet
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
+from samples import (
+    ARGUMENTS,
+    CHAT,
+    FORMATS,
+    SEEN,
+    TAGGED,
+    TEXT,
+    TOOL,
+    WANTED,
+    call,
+    lines,
+    plain,
+    said,
+    saved,
+)
 from torchrl_actprm import ActPRMError, ActPRMWarning
-from torchrl_actprm.data import Columns, LogReader, read_logs, values, write_logs
-from torchrl_actprm.data.formats import tables
+from torchrl_actprm.data import LogReader, read_logs, write_logs
 
 PUBLIC = Path(__file__).parents[2] / "shared/data/logs"
-ARGUMENTS = {"q": "café </tool_call>\nObservation: no"}
-TEXT = json.dumps(ARGUMENTS, ensure_ascii=False)
-SEEN = "Action: <think>none</think>"
-SCHEMA = {"type": "object", "properties": {"q": {"type": "string"}}}
-TOOL = {"name": "find", "description": "Finds.", "parameters": SCHEMA}
-WANTED = [
-    ("system", "Be brief.", None, []),
-    ("user", "Where?", None, []),
-    ("assistant", None, "I look.", [("find", ARGUMENTS)]),
-    ("tool", SEEN, None, []),
-    ("assistant", "Here.", None, []),
-]
-
-
-def said(role, content=None, **more):
-    return {"role": role, "content": content, **more}
-
-
-def call(name, arguments="{}", identity="c"):
-    return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-OPENING = [said("system", "Be brief."), said("user", "Where?")]
-CALL = said("assistant", reasoning_content="I look.", tool_calls=[call("find", TEXT)])
-CHAT = [*OPENING, CALL, said("tool", SEEN, tool_call_id="c"), said("assistant", "Here.")]
-TAGGED = f'<tool_call>\n{{"name": "find", "arguments": {TEXT}}}\n</tool_call>'
-REACT = f"THOUGHT: I look.\naction: find\nAction Input: {TEXT}"
-STEP = {"unique_data_sample_id": 3, "generation_id": 1, "system_prompt": "Be brief."}
-STEP |= {"tools": [TOOL | {"type": "function"}]}
-FORMATS = {
-    "OpenAI chat": [{"messages": CHAT, "tools": [{"type": "function", "function": TOOL}]}],
-    "tau-bench": [{"traj": CHAT, "tools": [TOOL]}],
-    "Anthropic": [
-        {
-            "system": [{"type": "text", "text": "Be brief."}],
-            "tools": [{"name": "find", "description": "Finds.", "input_schema": SCHEMA}],
-            "messages": [
-                said("user", [{"type": "text", "text": "Where?"}]),
-                said(
-                    "assistant",
-                    [
-                        {"type": "thinking", "thinking": "I look.", "signature": "s"},
-                        {"type": "tool_use", "id": "c", "name": "find", "input": ARGUMENTS},
-                    ],
-                ),
-                said("user", [{"type": "tool_result", "tool_use_id": "c", "content": SEEN}]),
-                said("assistant", "Here."),
-            ],
-        }
-    ],
-    "OpenAI Responses": [
-        {
-            "instructions": "Be brief.",
-            "tools": [TOOL | {"type": "function"}],
-            "input": [
-                said("user", [{"type": "input_text", "text": "Where?"}]),
-                {"type": "reasoning", "summary": [{"type": "summary_text", "text": "I look."}]},
-                {"type": "function_call", "call_id": "c", "name": "find", "arguments": TEXT},
-                {"type": "function_call_output", "call_id": "c", "output": SEEN},
-            ],
-            "output": [
-                said("assistant", [{"type": "output_text", "text": "Here."}], type="message")
-            ],
-        }
-    ],
-    "ShareGPT": [
-        {
-            "system": "Be brief.",
-            "tools": json.dumps([TOOL]),
-            "conversations": [
-                {"from": "human", "value": "Where?"},
-                {
-                    "from": "function_call",
-                    "value": json.dumps({"name": "find", "arguments": ARGUMENTS}),
-                    "thought": "I look.",
-                },
-                {"from": "observation", "value": SEEN},
-                {"from": "gpt", "value": "Here."},
-            ],
-        }
-    ],
-    "OpenAI chat with inline tags": [
-        {
-            "tools": [TOOL],
-            "messages": [
-                *OPENING,
-                said("assistant", f"<think>\nI look.\n</think>\n\n{TAGGED}"),
-                said("user", f"<tool_response>\n{SEEN}\n</tool_response>"),
-                CHAT[-1],
-            ],
-        }
-    ],
-    "OpenAI chat with ReAct": [
-        {
-            "tools": [TOOL],
-            "messages": [
-                *OPENING,
-                said("assistant", REACT),
-                said("user", f"Observation: {SEEN}"),
-                said("assistant", "final answer: Here."),
-            ],
-        }
-    ],
-    "ReAct": [
-        {
-            "system": "Be brief.",
-            "tools": [TOOL],
-            "text": f"Where?\n{REACT}\nObservation 1: {SEEN}\nFinal Answer: Here.",
-        }
-    ],
-    "Act-PRM steps": [
-        STEP
-        | {"timestep": 1, "done": True, "return_": 1.0, "action": CHAT[4], "next_obs": []}
-        | {"state": [CHAT[1], CALL, said("tool", "...")]},
-        STEP
-        | {"timestep": 0, "done": False, "return_": 0.9, "action": CALL, "next_obs": [CHAT[3]]}
-        | {"state": [CHAT[1]]},
-    ],
-}
-
-
-def plain(episode):
-    return [
-        (m.role, m.content, m.thought, [(c.name, json.loads(c.arguments)) for c in m.tool_calls])
-        for m in episode.messages
-    ]
-
-
-def lines(records):
-    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-
-
-def saved(tmp_path, data, name="logs"):
-    (path := tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    return path
 
 
 def one(*messages, **record):
@@ -299,53 +172,6 @@ def test_an_assistants_text(text, content, thought, calls):
     assert literal.messages[1].content == text
 
 
-@pytest.mark.parametrize(
-    ("message", "cause"),
-    [
-        (
-            said("user", [{"type": "image_url", "image_url": {}}]),
-            "type 'image_url' is not supported",
-        ),
-        (said("user", [{"type": "tool_result", "content": [{"type": "image"}]}]), "'image' is not"),
-        ({"type": "computer_call"}, "'computer_call' is not supported"),
-        (said("assistant", "<think>never"), "never closed"),
-        (said("assistant", "<tool_call>\nf(1)\n</tool_call>"), "valid JSON"),
-        (said("assistant", "x", weight=0.5), "whole number"),
-        ({"from": "function_call", "value": "f()"}, "should be JSON"),
-        (said("assistant", tool_calls=[call("f", "[" * 200 + "]" * 200)]), "too deep"),
-    ],
-)
-def test_what_is_unsupported_is_named_or_skipped_and_counted(tmp_path, message, cause):
-    good = {"messages": CHAT}
-    path = saved(
-        tmp_path, '{"messages": [\n' + lines([good, good, {"messages": [CHAT[1], message]}])
-    )
-    reader = LogReader(path, skip_bad=True)
-    assert (list(map(plain, reader)), reader.skipped) == ([WANTED] * 2, 2)
-    assert reader.problems[0].startswith(f"{path}, line 1: not valid JSON")
-    assert reader.problems[1].startswith(f"{path}, line 4: message 2: ")
-    assert cause in reader.problems[1]
-    with pytest.warns(ActPRMWarning, match="skipped 2 bad records"):
-        read_logs(path, skip_bad=True)
-    with pytest.raises(ActPRMError, match="line 1"):
-        read_logs(path)
-
-
-def test_limits(tmp_path, monkeypatch):
-    loop = []
-    loop.append(loop)
-    with pytest.raises(ActPRMError, match="at most 100 levels"):
-        read_logs([{"messages": CHAT, "more": loop}])
-    with pytest.raises(ActPRMError, match="more than 100,000 messages"):
-        read_logs([{"messages": [{}] * 100_001}])
-    huge = {"messages": [said("user", "x" * (values.MOST_CHARACTERS + 1))]}
-    reader = LogReader(
-        saved(tmp_path, lines([{"messages": CHAT}, huge, {"messages": CHAT}])), skip_bad=True
-    )
-    assert len(list(reader)) == 2
-    assert reader.problems == [f"{tmp_path / 'logs'}, line 2: {values.TOO_LARGE}"]
-
-
 def test_jsonl_is_not_read_ahead(tmp_path):
     episodes = iter(
         LogReader(saved(tmp_path, lines([{"messages": CHAT}] * 999).encode() + b"\xff"))
@@ -353,112 +179,6 @@ def test_jsonl_is_not_read_ahead(tmp_path):
     assert plain(next(episodes)) == WANTED
     with pytest.raises(ActPRMError, match="not UTF-8"):
         list(episodes)
-
-
-HEADER = ["Episode", "Step", "Observation", "Action", "Reward"]
-ROWS = [
-    ["a", 10, "ten;\nlines", "c", 0.5],
-    ["b", 0, "zero", "0", 0],
-    ["a", 9, 'a "9", café', "b", 0.25],
-]
-
-
-def table(rows=ROWS, header=HEADER, **options):
-    csv.writer(text := io.StringIO(), **options).writerows([header, *rows])
-    return text.getvalue()
-
-
-def texts(episodes):
-    return [(e.id, e.reward, [m.content for m in e.messages]) for e in episodes]
-
-
-def test_tables_read_alike_however_they_were_saved(tmp_path):
-    wanted = [("a", 0.75, ['a "9", café', "b", "ten;\nlines", "c"]), ("b", 0, ["zero", "0"])]
-    records = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), binary := io.BytesIO())
-    for data in (
-        table(),
-        table(delimiter="\t").encode("utf-16"),
-        "Actions, by episode\r\n\r\n" + table(delimiter=";").replace("0.", "0,") + ";;;;\r\n",
-        table(header=[f" {name.upper()}" for name in HEADER], quoting=csv.QUOTE_ALL).encode(
-            "utf-8-sig"
-        ),
-        lines(records),
-        binary.getvalue(),
-    ):
-        assert texts(read_logs(saved(tmp_path, data))) == wanted
-
-
-def test_an_outcome_never_comes_before_its_action(tmp_path):
-    rows = [["r", "saw 1", "do 1", "no", "x"], ["r", "saw 2", "do 2", "yes", "y"]]
-    path = saved(tmp_path, table(rows, ["run", "result", "move", "success", "grade"]))
-    columns = Columns(episode="run", observation="result", action="move")
-    with pytest.raises(ActPRMError, match="may hold the result of its row's action"):
-        read_logs(path, columns=columns)
-    with pytest.warns(ActPRMWarning, match="not read: grade"):
-        episodes = read_logs(path, columns=replace(columns, observation_follows=True))
-    assert texts(episodes) == [("r", 1, ["Begin.", "do 1", "saw 1", "do 2", "saw 2"])]
-
-
-@pytest.mark.parametrize(
-    ("row", "cause"),
-    [
-        (["a", 9, "o", "x", 0], "step 9 comes twice"),
-        (["a", "1,000", "o", "x", 0], "neither a number nor an ISO time"),
-        (["a", 1, "o", "x", "high"], "the reward 'high'"),
-        (["a", 1, "o", "stray", "x", 0], "it has 6 cells"),
-        (["a", 1], "it has 2 cells"),
-    ],
-)
-def test_a_bad_row_costs_its_whole_episode(tmp_path, row, cause):
-    path = saved(tmp_path, table([*ROWS, row, ["a", 11, "o", "x", 0]]))
-    with pytest.raises(ActPRMError, match=f"logs, line 6: episode 'a': .*{cause}"):
-        read_logs(path)
-    reader = LogReader(path, skip_bad=True)
-    assert ([episode.id for episode in reader], reader.skipped) == (["b"], 1)
-
-
-def test_json_rows_may_differ_in_their_keys():
-    rows = [
-        {"episode": 1, "timestep": 0, "state": "a", "action": "b"},
-        {"Episode": 1, "timestep": 1, "State": "c", "Action": "d", "success": 1, "thought": "t"},
-        {"episode": 1, "timestep": 2, "state": "e", "success": 1},
-    ]
-    (episode,) = read_logs(rows, columns=Columns(observation="state"))
-    assert (texts([episode]), episode.messages[3].thought) == ([("1", 1, list("abcde"))], "t")
-
-
-def test_a_tables_episodes_come_out_as_they_end(tmp_path, monkeypatch):
-    added, add = [], tables.Rows.add
-    monkeypatch.setattr(tables.Rows, "add", lambda self, row: added.append(row) or add(self, row))
-    path = saved(tmp_path, table([[n // 2, n, "o", "a", 0] for n in range(50)]))
-    assert [len(added) for _ in LogReader(path)] == list(range(2, 51, 2))
-
-
-@pytest.mark.parametrize(
-    ("data", "cause"),
-    [
-        (table([["a", 0, "start", "", 0], ["a", 1, "won", "go", 1]]), "first row has no action"),
-        (table([*ROWS, ["", 3, "o", "a", 0]]), "line 6: its 'Episode' is empty"),
-        (lines(CHAT[:2]) + '{"role"\n' + lines(CHAT[3:]), "line 3: not valid JSON"),
-        ('episode\tobservation\taction\na\t"open\tx\na\tshut"\ty\n', "runs on into the next row"),
-        ("Go.\nAction: a\nObservation: b\nAction: quoted\nAction: c", "no 'Observation:' between"),
-        ("One?\nFinal Answer: 1\nTwo?\nFinal Answer: 2", "should hold one task"),
-        (
-            lines([[said("assistant", f"{TAGGED}<tool_response>1</tool_response>")]]),
-            "result as well",
-        ),
-        (
-            lines(
-                [[said("assistant", "Action: a\nObservation: b"), said("user", "Observation: c")]]
-            ),
-            "maybe a made-up one",
-        ),
-    ],
-)
-def test_what_is_ambiguous_is_never_read(tmp_path, data, cause):
-    with pytest.raises(ActPRMError, match=cause):
-        read_logs(saved(tmp_path, data), skip_bad=True)
 
 
 def test_react_is_recognised_for_the_whole_episode():
@@ -476,87 +196,6 @@ def test_results_without_ids_follow_their_names_or_get_a_note():
     assert [m.content for m in episode.messages[2:]] == ["1", "2"]
     with pytest.warns(ActPRMWarning, match="do not match the calls"):
         one(CHAT[1], calls, said("tool", "2", name="g"))
-
-
-JUNK = st.sampled_from(
-    [
-        None,
-        True,
-        -1,
-        0.5,
-        10**400,
-        "",
-        "[",
-        "Action:",
-        "<think>",
-        "\ud800",
-        [],
-        [[]],
-        [None],
-        {},
-        {"type": []},
-    ]
-)
-
-
-def mutated(value, data):
-    if isinstance(value, dict | list) and value and data.draw(st.integers(0, 5)):
-        value = copy.copy(value)
-        key = data.draw(
-            st.sampled_from(list(value) if isinstance(value, dict) else range(len(value)))
-        )
-        if data.draw(st.integers(0, 7)):
-            value[key] = mutated(value[key], data)
-        else:
-            del value[key]
-        return value
-    return data.draw(JUNK)
-
-
-def assert_read_or_refused(path):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ActPRMWarning)
-        try:
-            episodes = read_logs(path)
-        except ActPRMError as error:
-            message = str(error)
-        else:
-            write_logs(episodes, path, overwrite=True)
-            assert read_logs(path) == episodes
-            return
-    assert str(path) in message
-
-
-TAU2 = {"info": {"environment_info": {"policy": "p"}}, "simulations": [{"messages": CHAT}]}
-SAMPLES = [*FORMATS.values(), [TAU2], CHAT, [dict(zip(HEADER, row, strict=True)) for row in ROWS]]
-
-
-@settings(max_examples=1500)
-@given(st.sampled_from(SAMPLES), st.data())
-def test_a_log_with_a_changed_value_is_read_or_refused(tmp_path_factory, records, data):
-    assert_read_or_refused(
-        saved(tmp_path_factory.getbasetemp(), json.dumps(mutated(records, data)))
-    )
-
-
-@settings(max_examples=500)
-@given(
-    st.sampled_from(
-        [
-            table().encode(),
-            gzip.compress(table().encode(), mtime=0),
-            *(lines(s).encode() for s in SAMPLES),
-        ]
-    ),
-    st.floats(0, 1),
-    st.integers(0, 30),
-    st.binary(max_size=3),
-)
-def test_a_log_with_changed_bytes_is_read_or_refused(tmp_path_factory, data, place, cut, new):
-    start = int(place * len(data))
-    assert_read_or_refused(
-        saved(tmp_path_factory.getbasetemp(), data[:start] + new + data[start + cut :])
-    )
 
 
 def test_the_manuals_examples(tmp_path):

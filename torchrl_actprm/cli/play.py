@@ -105,7 +105,9 @@ def evaluate(
             "that has no splits]"
         ),
     ] = None,
-    num_envs: options.NumEnvs = 32,
+    num_envs: Annotated[
+        int | None, typer.Option(min=1, help="Episodes at once. [default: 32, or 4 with --logs]")
+    ] = None,
     seed: options.Seed = 0,
     as_json: options.AsJson = False,
     loading: options.Given,
@@ -136,7 +138,7 @@ def evaluate(
             every_task=split == "all",
             episodes=episodes or _EPISODES,
             acting={"think": think, "temperature": temperature, "seed": seed},
-            replaying={"num_envs": num_envs, "max_turns": max_turns},
+            replaying={"num_envs": num_envs or 4, "max_turns": max_turns},
             loading=loading,
             as_json=as_json,
         )
@@ -144,7 +146,7 @@ def evaluate(
     setup |= options.action_form(env, actions, run)
     if split is None and run is None and is_unsplit(env):
         setup["split"] = "all"
-    world = make_env(env, num_envs=num_envs, max_episodes=None, **setup)
+    world = make_env(env, num_envs=num_envs or 32, max_episodes=None, **setup)
     world.max_episodes = episodes or (_EPISODES if world.tasks is None else len(world.tasks))
     how: dict[str, Any]
     if expert or random:

@@ -59,7 +59,7 @@ def evaluate_logs(
     episodes: Sequence[Episode],
     policy: TensorDictModuleBase,
     *,
-    num_envs: int = 8,
+    num_envs: int = 4,
     calls_only: bool = False,
     max_turns: int | None = None,
     progress: bool = False,
