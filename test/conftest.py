@@ -11,7 +11,6 @@ import games
 import tiny
 from torchrl_actprm.cli import main
 
-torch.set_num_threads(1)  # The models are too small to gain from more.
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -20,6 +19,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """The models are too small to gain from more, and TorchRL's collectors raise the number."""
+    torch.set_num_threads(1)
 
 
 @pytest.fixture
