@@ -101,7 +101,7 @@ def test_rl_goes_on_from_a_run_as_that_run_acted(actprm, model_folder):
     )  # Other rewards, so a new critic.
     assert Run("c").metrics()["train/value"][0] == (1, 0)
 
-    actprm(f"collect {ENV} --episodes 1 --max-turns 1 --out logs.jsonl")
+    actprm(f"collect {ENV} --episodes 1 --max-turns 1 --all-episodes --out logs.jsonl")
     assert "Wrote 1" in actprm("relabel logs.jsonl --from c --out new.jsonl --thought-tokens 2")
 
 

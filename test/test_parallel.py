@@ -232,7 +232,8 @@ def test_a_stalled_worker_does_not_stop_the_others_at_the_lag_bound(tmp_path):
     env = toy.env(partial(Stuck, tmp_path), num_envs=1, max_episodes=9, parallel="threads")
     options = {"frames_per_batch": 2, "workers": 2, "asynchronous": True, "max_lag": 2}
     order = list(frames(until_played(make_collector(env, UniformPolicy(), **options), 9)))
-    assert order.index((1, 0)) > order.index((6, 0))
+    # That is its sixth turn, so three batches on. Later ones may be handed in after task 8 begins.
+    assert order.index((1, 0)) > order.index((4, 1))
 
 
 @settings(max_examples=10)

@@ -79,7 +79,7 @@ def test_the_best_model_is_picked_by_success_and_not_by_fit(
 ):
     rates = iter([0.2, 0.9, 0.1, 0.5])
     monkeypatch.setattr(
-        "torchrl_actprm.trainers.actprm.live_metrics", lambda *_: {"success_rate": next(rates)}
+        "torchrl_actprm.trainers.corpus.live_metrics", lambda *_: {"success_rate": next(rates)}
     )
     torch.manual_seed(0)
     lm = LanguageModel.from_pretrained(model_folder, lora=2, context=tiny.CONTEXT)

@@ -160,6 +160,7 @@ def evaluate(
     result = trainers.evaluate(world, policy, progress=True)
     if result.faults == result.episodes:
         raise ActPRMError("every episode was lost to a fault; the warnings above give the causes")
+    setup["actions"] = "tools" if any(each.tools for each in result.transcripts) else "commands"
     record = (
         {k: v for k, v in vars(result).items() if k != "transcripts"} | how | {"env": env} | setup
     )
