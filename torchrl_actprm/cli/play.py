@@ -142,7 +142,7 @@ def evaluate(
             loading=loading,
             as_json=as_json,
         )
-    setup = {"split": split or "test", "max_turns": max_turns, "seed": seed}
+    setup: options.Given = {"split": split or "test", "max_turns": max_turns, "seed": seed}
     setup |= options.action_form(env, actions, run)
     if split is None and run is None and is_unsplit(env):
         setup["split"] = "all"
