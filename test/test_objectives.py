@@ -212,7 +212,7 @@ def test_microbatches_leave_the_gradient_unchanged(lm, tree_tokens, share):
     whole = ActPRMLoss(lm, **options)(batch)
     split = tiny.language_model(tree_tokens=tree_tokens, share_prefixes=share)
     passes = []
-    split.register_forward_hook(lambda *_: passes.append(1))
+    split.model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
     found = ActPRMLoss(split, **options).backward(batch)
     assert (len(passes) == 1) == (tree_tokens == 10**6)
     torch.testing.assert_close(found.to_dict(), whole.to_dict(), rtol=1e-4, atol=1e-5)

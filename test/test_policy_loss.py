@@ -116,11 +116,10 @@ def test_admissible_actions_count_towards_a_trees_size():
 
     lm = tiny.language_model(tree_tokens=400)
     batch = TurnGAE(toy.critic(lm))(toy.env(Menu, num_envs=16).rollout(1, Agent(lm, think=False)))
-    count, totals = lm.tokens["training"], []
-    lm.register_forward_hook(lambda *_: totals.append(count.computed))
-    count.computed = 0
+    sizes, layer = [], lm.model.get_input_embeddings()
+    layer.register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel()))
     PolicyLoss(lm).backward(batch)
-    assert 200 < torch.tensor([0, *totals]).diff().max() <= 400
+    assert 200 < max(sizes) <= 400
 
 
 def lever_gradients(**thresholds):

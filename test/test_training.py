@@ -2,16 +2,20 @@
 
 import json
 from dataclasses import replace
+from itertools import combinations, count
+from statistics import fmean
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import tiny
 from torchrl_actprm import ActPRMError, ActPRMWarning
-from torchrl_actprm.data import Episode, Message, Thought, split_by_task
+from torchrl_actprm.data import Conversation, Episode, Message, Thought, split_by_task
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.trainers import ActPRMSettings, Run, relabel, train_actprm
-from torchrl_actprm.trainers.metrics import thought_metrics
+from torchrl_actprm.trainers.metrics import sameness, thought_metrics
 from torchrl_actprm.trainers.validation import held_out_metrics
 
 LOGS = [tiny.episode(name, 2, calls=True) for name in "abcdef"]
@@ -98,10 +102,10 @@ def test_an_interrupted_run_keeps_what_it_learned(model_folder, tmp_path, settin
     lm = LanguageModel.from_pretrained(model_folder, lora=2, context=tiny.CONTEXT)
 
     def interrupt(module, inputs):
-        if lm.version == 2:
+        if lm.version == 2 and torch.is_grad_enabled():
             raise KeyboardInterrupt
 
-    lm.register_forward_pre_hook(interrupt)
+    lm.model.get_input_embeddings().register_forward_pre_hook(interrupt)
     with pytest.raises(KeyboardInterrupt):
         train_actprm(lm, LOGS, tmp_path, settings=settings)
     run = Run(tmp_path)
@@ -129,7 +133,7 @@ def test_flat_rewards_and_a_forgetful_template_are_warned_of(tmp_path, settings)
     with pytest.warns(ActPRMWarning) as caught:
         train_actprm(tiny.language_model(template="qwen3"), LOGS, tmp_path, settings=flat)
     messages = [str(warning.message) for warning in caught if warning.category is ActPRMWarning]
-    assert len(messages) == 2
+    assert len(set(messages)) == len(messages)
     assert "drops past thoughts" in messages[0]
     assert "all but equal rewards" in messages[1]
 
@@ -175,6 +179,51 @@ def test_thought_metrics():
         "thought_diversity": 3 / 4,
         "thought_repetition": 1 / 8,
     }
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("xy")), max_size=8))
+def test_sameness_is_the_share_of_agreeing_pairs_across_states(seen):
+    pairs = [(Conversation((Message("user", s),)), Thought(text=t)) for s, t in seen]
+    agree = [one[1] == other[1] for one, other in combinations(seen, 2) if one[0] != other[0]]
+    assert sameness(pairs) == pytest.approx({"thought_sameness": fmean(agree)} if agree else {})
+
+
+@pytest.mark.parametrize(
+    ("text", "capped", "sign"),
+    [
+        ("I go on", False, "the very same thought"),
+        ("{n} " + "go on " * 9, False, "repeat themselves"),
+        ("thought {n}", True, "run into the limit"),
+        ("thought {n}", False, None),
+    ],
+)
+def test_each_sign_of_collapse_is_warned_of_once(
+    lm, tmp_path, settings, recwarn, monkeypatch, text, capped, sign
+):
+    read, numbers = lm.chat.read_thought, count()
+    monkeypatch.setattr(
+        lm.chat,
+        "read_thought",
+        lambda *a, **k: replace(read(*a, **k), text=text.format(n=next(numbers)), capped=capped),
+    )
+    train_actprm(
+        lm, LOGS, tmp_path, settings=replace(settings, updates=7, proposal="state", held_out=0)
+    )
+    said = [str(w.message) for w in recwarn if "by update" in str(w.message)]
+    assert [sign in each for each in said if "equal rewards" not in each] == [True] * bool(sign)
+
+
+def test_patience_stops_a_run_whose_validations_gain_nothing(lm, tmp_path, settings, monkeypatch):
+    figures = iter([0.1, 0.3, 0.2, 0.4, 0.4, 0.1, 0.9])
+    monkeypatch.setattr(
+        "torchrl_actprm.trainers.actprm.held_out_metrics",
+        lambda *_: {"likelihood_state": next(figures)},
+    )
+    patient = replace(settings, updates=9, eval_every=1, patience=2, proposal="state")
+    record = train_actprm(lm, LOGS, tmp_path / "a", settings=patient).record
+    assert (record["updates"], record["stopped_early"], record["best"]["update"]) == (5, True, 4)
+    with pytest.raises(ActPRMError, match="something to validate on"):
+        train_actprm(lm, LOGS, tmp_path / "b", settings=replace(patient, held_out=0))
 
 
 @pytest.mark.parametrize("mode", ["bandit", "rollouts"])

@@ -5,12 +5,13 @@ from functools import cache
 
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tiny
 from torchrl_actprm import ActPRMError, ActPRMWarning
-from torchrl_actprm.lm import LanguageModel, Span, tree
+from torchrl_actprm.lm import LanguageModel, Span, logits, tree
 from torchrl_actprm.lm.weights import fingerprint
 
 KINDS = ["llama", "qwen3", "gpt2", "mistral", "gemma3"]
@@ -71,8 +72,8 @@ def test_cached_log_probs_whatever_came_before_and_beside(kind, calls):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("lora", [0, 2])
 def test_trees_of_many_blocks_and_passes_with_recomputed_activations(kind, lora, monkeypatch):
-    monkeypatch.setattr("torchrl_actprm.lm.logits._LOGITS_A_CHUNK", 16 * tiny.VOCAB)
-    monkeypatch.setattr("torchrl_actprm.lm.cache._TOKENS_A_PASS", 400)
+    monkeypatch.setitem(logits._LOGITS_A_CHUNK, "cpu", 16 * tiny.VOCAB)
+    monkeypatch.setattr(logits, "_LOGITS_KEPT", 64 * tiny.VOCAB)
     lm, rng = tiny.language_model(kind, lora=lora, tree_tokens=64), random.Random(0)
 
     def text(size):
@@ -83,6 +84,98 @@ def test_trees_of_many_blocks_and_passes_with_recomputed_activations(kind, lora,
     spans.append(Span(text(300), text(300)))
     torch.testing.assert_close(lm.score(spans), expected(lm.model, spans), atol=2e-4, rtol=1e-4)
     check_packed(lm, spans)
+    lm.tree_tokens = 200
+    check_swept(lm, [[span] for span in spans])
+
+
+def check_swept(lm, groups):
+    """The loss is not linear, and ties a group's spans and its hidden states together."""
+
+    def term(log_probs, hidden):
+        return torch.stack([each.mean() for each in log_probs]).logsumexp(0) + hidden.sin().mean()
+
+    def loss(indices, scores):
+        called.extend(indices)
+        scores = iter(scores)
+        parts = [[next(scores) for _ in groups[index]] for index in indices]
+        return sum(term([s.log_probs for s in part], part[0].hidden) for part in parts)
+
+    def hidden(span):
+        inputs = torch.tensor([span.prompt + span.tokens[: span.start]])
+        return lm.model(inputs, output_hidden_states=True).hidden_states[-1][0, -1]
+
+    called = []
+    lm.backward(groups, loss)
+    assert sorted(called) == list(range(len(groups)))
+    found = tiny.gradient(lm)
+    wanted = sum(term(expected(lm.model, group), hidden(group[0])) for group in groups)
+    tiny.assert_same_gradient(found, tiny.gradient(lm, wanted), 2e-4)
+
+
+@pytest.mark.parametrize(("kind", "lora"), [*((kind, 2) for kind in KINDS), ("llama", 0)])
+@settings(max_examples=12)
+@given(forests(), forests(), st.integers(1, 3), st.integers(1, 24))
+def test_a_sweep_gives_the_gradient_of_one_pass(kind, lora, spans, others, size, budget):
+    lm = shared_model(kind, lora=lora, tree_tokens=1)
+    lm.tree_tokens = budget
+    lm.score([spans[0], *others])  # Some of what it banks is cached, and some is not.
+    with torch.no_grad():
+        found = [score.log_probs for score in lm(spans)]
+        torch.testing.assert_close(found, expected(lm.model, spans), atol=1e-4, rtol=1e-4)
+    check_swept(lm, [spans[start : start + size] for start in range(0, len(spans), size)])
+
+
+def test_a_sweep_holds_one_segment_and_repeats_only_what_is_not_cached():
+    lm, trunk = tiny.language_model(tree_tokens=20), tuple(range(100))
+    groups, rows = [[Span(trunk, (first,) * 11)] for first in range(8)], []
+    layer = lm.model.get_input_embeddings()
+    with layer.register_forward_hook(lambda _, ids, __: rows.append(ids[0].numel())):
+        for cached, repeated in [(0, 100), (60, 40), (100, 0)]:
+            lm.score([Span(trunk[:cached], (0,))] if cached else [])
+            rows.clear()
+            lm.backward(groups, lambda _, scores: sum(s.log_probs.sum() for s in scores))
+            assert (max(rows), sum(rows)) == (20, 100 + 8 * 10 + repeated)
+
+
+def test_a_sweep_borrows_nothing_from_other_weights():
+    lm, spans = tiny.language_model(tree_tokens=4), [Span(tuple(range(20)), (1, 2))]
+    lm.score(spans)
+    check_swept(tiny.nudge(lm, seed=4), [spans])
+
+
+def test_a_frozen_head_leaves_no_logits_in_the_graph(lm):
+    def unpack(saved):
+        read.append(tuple(saved.shape))
+        return saved
+
+    for entropy in (False, True):
+        read = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, unpack):
+            (score,) = lm([Span((1, 2), (3, 4, 5))], entropy=entropy)
+        read.clear()
+        score.log_probs.sum().backward()
+        assert ((3, tiny.VOCAB) in read) == entropy
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_layers_that_are_wide_enough_for_onednn(lora, tmp_path):
+    def wide():
+        return tiny.model(
+            "llama", hidden_size=256, intermediate_size=256, mlp_bias=True, initializer_range=0.05
+        )
+
+    lm = LanguageModel(wide(), tiny.tokenizer(), lora=lora, tree_tokens=4)
+    assert any(type(module).__name__ == "OneDNNLinear" for module in lm.modules())
+    stock = LanguageModel(wide(), tiny.tokenizer(), lora=lora, share_prefixes=False)
+    stock.load_state_dict(tiny.nudge(lm, size=0.01).state_dict())
+    spans = [Span((1, 2, 3, 4), (5, 6, 7)), Span((1, 2, 3, 4), (8, 9))]
+    wanted = expected(stock.model, spans)
+    torch.testing.assert_close(lm.score(spans), wanted, atol=1e-4, rtol=1e-4)
+    lm.backward([spans], lambda _, scores: weighted([score.log_probs for score in scores]))
+    tiny.assert_same_gradient(tiny.gradient(lm), tiny.gradient(stock, weighted(wanted)))
+    (lm.model.merge_and_unload() if lora else lm.model).save_pretrained(tmp_path)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(expected(saved, spans), wanted, atol=1e-4, rtol=1e-4)
 
 
 @given(forests())
@@ -251,7 +344,10 @@ def test_devices_and_precisions(model_folder, lora, precision, device):
     )
     for found in (sample.log_probs, lm.score(spans)[0].tolist(), packed.tolist()):
         assert found == pytest.approx(wanted, abs=0.1 if precision == "bf16" else 1e-3)
-    assert 0 < tiny.gradient(lm, packed.sum()).norm() < torch.inf
+    whole = tiny.gradient(lm, packed.sum())
+    lm.score(spans)
+    lm.backward([spans], lambda _, scores: scores[0].log_probs.sum())
+    tiny.assert_same_gradient(tiny.gradient(lm), whole, 0.1 if precision == "bf16" else 1e-3)
 
 
 def test_sequences_beyond_the_context_and_empty_spans_are_refused(lm):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any, get_args
 
 
@@ -12,6 +13,20 @@ class ActPRMError(ValueError):
 
 class ActPRMWarning(UserWarning):
     """The work goes on, but more slowly or less usefully than the user may expect."""
+
+
+class Remedy(str):
+    """A note on an error that is no bug, such as a lack of memory. It needs no traceback."""
+
+    @classmethod
+    def given(cls, error: BaseException) -> bool:
+        return any(isinstance(note, cls) for note in getattr(error, "__notes__", ()))
+
+
+def require(extra: str) -> None:
+    """Refuse to go on without an extra, whose library has its name."""
+    if find_spec(extra) is None:
+        raise ActPRMError(f'{extra} is not installed; run: pip install "torchrl_actprm[{extra}]"')
 
 
 @contextmanager

@@ -3,14 +3,19 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, get_origin, get_type_hints
 
-from torchrl_actprm._errors import ActPRMError, check_choice, check_range
+from torchrl_actprm._errors import ActPRMError, check_choice, check_range, require
 
 # Not 0, at which an agent with a short history can repeat one mistake until the turn limit.
 EVAL_TEMPERATURE = 0.7
 
+_SaveEvery = Annotated[int, "Updates between checkpoints. Each validation saves one too."]
+_Patience = Annotated[int | None, "Stop after this many validations in a row with no gain."]
+_Logger = Annotated[Literal["csv", "tensorboard", "wandb"], "Where metrics go, beside the files."]
+_Workers = Annotated[int, "Processes that collect. With 0, the learner does."]
+_Ray = Annotated[str | None, "Run the workers on Ray: local, or a cluster's address."]
 Preset = Literal["bandit", "nobandit"]
 _PAPER = {"proposal": "hindsight", "frozen_hindsight": False, "view": "hindsight"}
-_PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, dict[str, Any]] = {
     "bandit": {**_PAPER, "mode": "bandit", "weighting": "em"},
     "nobandit": {**_PAPER, "mode": "rollouts", "weighting": "raw", "gamma": 1.0},
 }
@@ -18,7 +23,9 @@ _RANGES: dict[str, tuple[float, ...]] = {
     **dict.fromkeys(("num_thoughts", "top_k", "max_ratio", "max_turns", "updates"), (1,)),
     **dict.fromkeys(("steps_per_update", "num_envs", "eval_every", "eval_steps"), (1,)),
     **dict.fromkeys(("env_episodes", "env_max_turns", "eval_episodes"), (1,)),
-    **dict.fromkeys(("turns_per_update", "minibatch_size", "epochs"), (1,)),
+    **dict.fromkeys(
+        ("turns_per_update", "minibatch_size", "epochs", "save_every", "patience"), (1,)
+    ),
     **dict.fromkeys(("clip_epsilon", "entropy_coeff", "rho_thresh", "c_thresh", "workers"), (0,)),
     **dict.fromkeys(("critic_coeff", "critic_learning_rate", "critic_warmup"), (0,)),
     **dict.fromkeys(("hindsight_updates", "temperature", "length_penalty", "kl_coeff"), (0,)),
@@ -33,6 +40,25 @@ def _check_fields(settings: object) -> None:
             check_choice(name, getattr(settings, name), hint)
         if name in _RANGES:
             check_range(name, getattr(settings, name), *_RANGES[name])
+    if getattr(settings, "workers", None) == 0:
+        _check_unused(settings, ("ray",), "workers")
+
+
+def check_extras(settings: "LogSettings | RLSettings") -> None:
+    """Refuse settings that need a library which is not installed."""
+    if settings.logger != "csv":
+        require(settings.logger)
+    if getattr(settings, "ray", None) is not None:
+        require("ray")
+
+
+def check_ray(workers: int, ray: str | None) -> None:
+    """For work that only Ray shares out."""
+    check_range("workers", workers, 0)
+    if (workers > 0) != (ray is not None):
+        raise ActPRMError("workers and ray go together here, as in --workers 2 --ray local")
+    if ray is not None:
+        require("ray")
 
 
 def _check_unused(settings: object, names: tuple[str, ...], needed: str) -> None:
@@ -65,6 +91,9 @@ class LogSettings:
     ] = None
     env_episodes: Annotated[int, "Episodes that a validation plays there."] = 32
     env_max_turns: Annotated[int | None, "The turn limit of those episodes."] = None
+    save_every: _SaveEvery = 5
+    patience: _Patience = None
+    logger: _Logger = "csv"
     seed: Annotated[int, "Decides the order, the samples and a new adapter."] = 0
 
 
@@ -137,8 +166,10 @@ class ActPRMSettings(LogSettings):
         float | None, "Weigh on-policy thoughts by importance ratios, capped here."
     ] = None
     num_envs: Annotated[
-        int | None, "Episodes replayed at once. By default 4, or 1 in rollouts mode."
+        int | None, "Episodes that each process replays at once. By default 4, or 1 for rollouts."
     ] = None
+    workers: _Workers = 0
+    ray: _Ray = None
 
     def __post_init__(self) -> None:
         _check_fields(self)
@@ -184,7 +215,7 @@ class ActPRMSettings(LogSettings):
     def from_preset(cls, name: Preset, **changes: Any) -> Self:
         """The paper's ``bandit`` or ``nobandit`` settings, with these changes."""
         check_choice("preset", name, Preset)
-        return cls(**_PRESETS[name] | changes)
+        return cls(**PRESETS[name] | changes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -215,7 +246,8 @@ class RLSettings:
     max_turns: Annotated[int | None, "Truncate an episode after this many turns."] = None
     num_envs: Annotated[int, "Tasks played at once, by each worker."] = 8
     turns_per_update: Annotated[int, "Turns collected for an update."] = 128
-    workers: Annotated[int, "Processes that collect. With 0, the learner does."] = 0
+    workers: _Workers = 0
+    ray: _Ray = None
     asynchronous: Annotated[bool, "Let the workers go on while the learner works."] = False
     max_lag: Annotated[
         int | None, "The most updates by which they may fall behind. By default, twice the workers."
@@ -236,6 +268,9 @@ class RLSettings:
     max_grad_norm: Annotated[float, "Clip the gradient to this norm."] = 1.0
     eval_every: Annotated[int, "Updates between validations, each of which saves the model."] = 10
     eval_episodes: Annotated[int, "Validation tasks played each time."] = 64
+    save_every: _SaveEvery = 5
+    patience: _Patience = None
+    logger: _Logger = "csv"
     seed: Annotated[int, "Decides the tasks, the samples and a new adapter."] = 0
 
     def __post_init__(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from torchrl_actprm._errors import ActPRMError, ActPRMWarning
+from torchrl_actprm._errors import ActPRMError, ActPRMWarning, Remedy
 from torchrl_actprm._progress import note
 from torchrl_actprm.cli import demo, learn, logs, play, relabel, rl
 
@@ -29,9 +29,14 @@ app.command("eval")(play.evaluate)
 app.command()(learn.export)
 
 
-def _refuse(cause: str) -> NoReturn:
+def _refuse(cause: str, status: int = 2) -> NoReturn:
     note(f"Error: {' '.join(cause.split())}")
-    sys.exit(2)
+    sys.exit(status)
+
+
+def _with_notes(error: Exception) -> str:
+    cause, notes = str(error).strip() or type(error).__name__, getattr(error, "__notes__", ())
+    return " ".join([cause.removesuffix(".") + ".", *notes]) if notes else cause
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -52,5 +57,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         except typer.TyperException as error:
             _refuse(f"{error.format_message()} See --help.")
         except (ActPRMError, OSError) as error:
-            _refuse(str(error))
+            _refuse(_with_notes(error))
+        except Exception as error:
+            if not Remedy.given(error):
+                raise
+            _refuse(_with_notes(error), status=1)
     sys.exit(0 if status is None else status)

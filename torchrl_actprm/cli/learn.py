@@ -1,5 +1,6 @@
 """The commands that make a model of logs: ``train``, ``sft`` and ``export``."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -7,15 +8,18 @@ import typer
 
 from torchrl_actprm._progress import duration
 from torchrl_actprm.cli import options, reading
+from torchrl_actprm.cli.config import configurable
 from torchrl_actprm.data import read_examples
 from torchrl_actprm.data.files import check_unused
-from torchrl_actprm.settings import ActPRMSettings, SFTSettings
+from torchrl_actprm.settings import ActPRMSettings, SFTSettings, check_extras
 
 if TYPE_CHECKING:
     from torchrl_actprm.trainers import Run
 
 
 def print_summary(run: "Run") -> None:
+    if options.under_torchrun() and os.environ["RANK"] != "0":
+        return
     record, context = run.record, run.record["context"]
     print(f"Trained {record['updates']} updates in {duration(record['seconds'])}.")
     for name, curve in run.metrics().items():
@@ -37,6 +41,7 @@ def print_summary(run: "Run") -> None:
     print(f"Best model: {run.best} (update {best['update']}, by {best['picked_by']})")
 
 
+@configurable
 @options.flags("how", reading.LogFlags)
 @options.flags("loading", options.ModelFlags)
 @options.flags("changes", ActPRMSettings)
@@ -51,9 +56,11 @@ def train(
         typer.Option(help="The paper's settings. Other flags go on top."),
     ] = None,
     lora_rank: options.LoraRank = None,
-    tree_tokens: options.TreeTokens = 2048,
+    tree_tokens: options.TreeTokens = None,
     all_episodes: reading.AllEpisodes = False,
     max_episodes: options.MaxEpisodes = None,
+    resume: options.Resume = False,
+    notes: options.Given,
     changes: options.Given,
     loading: options.Given,
     how: options.Given,
@@ -65,16 +72,18 @@ def train(
         else ActPRMSettings.from_preset(preset, **changes)
     )
     read_examples(settings.examples)
-    check_unused(out)
+    check_extras(settings)
     episodes = reading.read_episodes(logs, how, all_episodes=all_episodes, limit=max_episodes)
 
     from torchrl_actprm.trainers import train_actprm
 
     start = options.open_run(model, from_run)
     lm = options.load_trainee(model, start, loading, settings.seed, lora_rank, tree_tokens)
-    print_summary(train_actprm(lm, episodes, out, settings=settings, progress=True))
+    carry = {"resume": resume, "distributed": options.under_torchrun(), "progress": True}
+    print_summary(train_actprm(lm, episodes, out, settings=settings, notes=notes, **carry))
 
 
+@configurable
 @options.flags("how", reading.LogFlags)
 @options.flags("loading", options.ModelFlags)
 @options.flags("changes", SFTSettings)
@@ -85,23 +94,26 @@ def sft(
     model: options.StartModel = None,
     from_run: options.FromRun = None,
     lora_rank: options.LoraRank = None,
-    tree_tokens: options.TreeTokens = 2048,
+    tree_tokens: options.TreeTokens = None,
     all_episodes: reading.AllEpisodes = False,
     max_episodes: options.MaxEpisodes = None,
+    resume: options.Resume = False,
+    notes: options.Given,
     changes: options.Given,
     loading: options.Given,
     how: options.Given,
 ) -> None:
     """Clone the logs' thoughts and actions, or their actions alone."""
     settings = SFTSettings(**changes)
-    check_unused(out)
+    check_extras(settings)
     episodes = reading.read_episodes(logs, how, all_episodes=all_episodes, limit=max_episodes)
 
     from torchrl_actprm.trainers import train_sft
 
     start = options.open_run(model, from_run)
     lm = options.load_trainee(model, start, loading, settings.seed, lora_rank, tree_tokens)
-    print_summary(train_sft(lm, episodes, out, settings=settings, progress=True))
+    carry = {"resume": resume, "distributed": options.under_torchrun(), "progress": True}
+    print_summary(train_sft(lm, episodes, out, settings=settings, notes=notes, **carry))
 
 
 def export(

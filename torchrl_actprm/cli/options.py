@@ -1,6 +1,7 @@
 """Flags that several commands share, and flags made from a dataclass's fields."""
 
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import wraps
@@ -43,7 +44,16 @@ StartModel = Annotated[
 LoraRank = Annotated[
     int | None, typer.Option(min=0, help="0 trains all weights. [default: 16, or the run's]")
 ]
-TreeTokens = Annotated[int, typer.Option(min=1, help="Tokens a microbatch. Lower saves memory.")]
+TreeTokens = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        help="Tokens trained at once. Lower saves memory. [default: 512 on a CPU, 2048 on a GPU]",
+    ),
+]
+Resume = Annotated[
+    bool, typer.Option("--resume", help="Go on with the run in --out, if there is one.")
+]
 RunActions = Annotated[
     ActionForm | None,
     typer.Option(
@@ -134,15 +144,24 @@ def load_model(
     return LanguageModel.from_pretrained(source, context=saved, **options)
 
 
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1
+
+
 def load_trainee(
     model: str | None,
     run: "Run | None",
     given: Given,
     seed: int,
     lora_rank: int | None,
-    tree_tokens: int,
+    tree_tokens: int | None,
 ) -> "LanguageModel":
     """The model to train: as the run trained it, unless a rank is given."""
+    if under_torchrun():
+        import torch
+
+        if given.get("device", "auto") in ("auto", "cuda") and torch.cuda.is_available():
+            given = given | {"device": f"cuda:{os.environ['LOCAL_RANK']}"}
     inherited = 16 if run is None else run.record["model"]["lora_rank"]
     rank = inherited if lora_rank is None else lora_rank
     lm = load_model(model, run, given, seed=seed, lora=rank, tree_tokens=tree_tokens)

@@ -16,7 +16,9 @@ from torchrl_actprm.data.logs import warn_of
 from torchrl_actprm.data.reply import View
 from torchrl_actprm.data.resumable import ResumableFile
 from torchrl_actprm.data.traces import lines_of
-from torchrl_actprm.settings import ActPRMSettings
+from torchrl_actprm.settings import ActPRMSettings, check_ray
+
+_OF_THE_RUN = ("save_every", "patience", "logger", "workers", "ray")
 
 
 @options.flags("how", reading.LogFlags)
@@ -47,6 +49,8 @@ def relabel(
     all_episodes: reading.KeepFailed = True,
     max_episodes: options.MaxEpisodes = None,
     num_envs: options.NumEnvs = 4,
+    workers: Annotated[int, typer.Option(min=0, help="Ray workers that share the episodes.")] = 0,
+    ray: Annotated[str | None, typer.Option(help="Where: local, or a cluster's address.")] = None,
     seed: options.Seed = 0,
     resume: Annotated[bool, typer.Option("--resume", help="Go on after an interruption.")] = False,
     overwrite: options.Overwrite = False,
@@ -59,6 +63,7 @@ def relabel(
         raise ActPRMError("give --from RUN, or --model for an untrained one")
     if inline and top_k is not None:
         raise ActPRMError("--inline has no place for the --top-k thoughts; convert the file later")
+    check_ray(workers, ray)
     output = ResumableFile(out, resume=resume, overwrite=overwrite)
     reader = reading.open_logs(logs, how)
 
@@ -92,13 +97,15 @@ def relabel(
         calls_only=settings.calls_only,
         only_missing=only_missing,
         top_k=top_k,
+        workers=workers,
+        ray=ray,
     )
     check_actions(lm, episodes(), calls_only=settings.calls_only)
     flags = [proposal, thoughts, top_k, only_missing, view, inline, asdict(lm.chat.context)]
     weights = model if run is None else [str(run.best.resolve()), run.record.get("best")]
-    output.begin(
-        {"logs": digest.hexdigest(), "weights": weights, "settings": [asdict(settings), *flags]}
-    )
+    # How a run was carried out does not bear on its thoughts.
+    method = {key: value for key, value in asdict(settings).items() if key not in _OF_THE_RUN}
+    output.begin({"logs": digest.hexdigest(), "weights": weights, "settings": [method, *flags]})
     if output.done:
         note(f"Going on after {output.done} of {count} episodes.")
     steps = sum(len(job.steps(episode)) for episode in islice(episodes(), output.done, None))

@@ -2,12 +2,14 @@
 
 from functools import partial
 
+from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.cli import options
+from torchrl_actprm.cli.config import configurable
 from torchrl_actprm.cli.learn import print_summary
-from torchrl_actprm.data.files import check_unused
-from torchrl_actprm.settings import RLSettings
+from torchrl_actprm.settings import RLSettings, check_extras
 
 
+@configurable
 @options.flags("loading", options.ModelFlags)
 @options.flags("changes", RLSettings)
 def rl(
@@ -18,13 +20,16 @@ def rl(
     from_run: options.FromRun = None,
     actions: options.RunActions = None,
     lora_rank: options.LoraRank = None,
-    tree_tokens: options.TreeTokens = 2048,
+    tree_tokens: options.TreeTokens = None,
+    resume: options.Resume = False,
+    notes: options.Given,
     changes: options.Given,
     loading: options.Given,
 ) -> None:
     """Improve an agent by playing a live env."""
-    RLSettings(**changes)  # Mistakes are answered before torch is imported.
-    check_unused(out)
+    check_extras(RLSettings(**changes))  # Mistakes are answered before torch is imported.
+    if options.under_torchrun():
+        raise ActPRMError("rl has one learner; start it without torchrun, and with --workers")
 
     from torchrl_actprm.envs import make_env
     from torchrl_actprm.modules import Critic
@@ -38,5 +43,7 @@ def rl(
     critic = None
     if start is not None and settings.estimator != "group" and start.has_critic_for(env):
         (critic := Critic(lm)).load(start.best)
-    run = train_rl(lm, make, out, settings=settings, critic=critic, progress=True)
+    run = train_rl(
+        lm, make, out, settings=settings, critic=critic, resume=resume, notes=notes, progress=True
+    )
     print_summary(run)

@@ -2,7 +2,7 @@
 
 import multiprocessing
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,11 @@ def lag(drawn: Tensor, versions: set[int]) -> Tensor:
     """How many of the learner's versions are newer than each one that a reply was drawn with."""
     seen = drawn.new_tensor(sorted(versions))
     return len(seen) - torch.searchsorted(seen, drawn.contiguous(), right=True)
+
+
+def leaves_time(number: int, others: Sequence[int], max_lag: int) -> bool:
+    """Whether, after batch ``number``, workers that began at these can all hand in in time."""
+    return all(number + n - began <= max_lag for n, began in enumerate(sorted(others), 1))
 
 
 class Gate:
@@ -48,9 +53,8 @@ class Gate:
 
     def _try_to_pass(self, seat: int) -> bool:
         number = self._admitted.value
-        others = sorted(began for other, began in enumerate(self._began[:]) if other != seat)
-        in_time = all(number + n - began <= self._max_lag for n, began in enumerate(others, 1))
-        if passes := in_time and self._received.value == number:
+        others = [began for other, began in enumerate(self._began[:]) if other != seat]
+        if passes := leaves_time(number, others, self._max_lag) and self._received.value == number:
             self._began[seat], self._admitted.value = number, number + 1
         return passes
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
+from torchrl.collectors import BaseCollector, Collector, MultiAsyncCollector, MultiSyncCollector
 from torchrl.envs import StepCounter
 
-from torchrl_actprm._errors import ActPRMError, check_range
+from torchrl_actprm._errors import ActPRMError, check_range, require
 from torchrl_actprm.collectors.lag import Gate, Reception
 from torchrl_actprm.collectors.weights import TrainableWeights
-from torchrl_actprm.collectors.workers import copies, threads
+from torchrl_actprm.collectors.workers import copies, threads, watch
 from torchrl_actprm.envs.base import TextEnv
 from torchrl_actprm.modules.baselines import ExpertPolicy
 
@@ -39,9 +39,10 @@ def make_collector(
     workers: int = 0,
     asynchronous: bool = False,
     max_lag: int | None = None,
+    ray: str | None = None,
     postproc: Callable[[TensorDictBase], TensorDictBase] | None = None,
     **options: Any,
-) -> Collector | MultiSyncCollector | MultiAsyncCollector:
+) -> BaseCollector:
     """A stock collector that marks its cuts as truncations, keeps no buffers, and checks batches.
 
     Each worker gets a copy of the policy, and a copy of the env with its own share of the episodes.
@@ -61,6 +62,8 @@ def make_collector(
         max_lag: the greatest ``policy_lag``, at least ``workers`` and by default twice that. Fast
             workers wait rather than let a slow one pass it, so no batch is dropped. Only a turn
             that its world answers in a later batch can be older.
+        ray: makes it a ``RayCollector`` with the same batches, on a ``"local"`` instance or at this
+            address. Its workers take up new weights between batches.
         postproc: applied to each batch, in this process.
         options: go to the collector.
 
@@ -69,7 +72,7 @@ def make_collector(
         >>> next(iter(make_collector(env, UniformPolicy(), frames_per_batch=6))).shape
         torch.Size([2, 3])
     """
-    check_range("workers", workers, int(asynchronous))
+    check_range("workers", workers, int(asynchronous or ray is not None))
     if max_lag is not None and not asynchronous:
         raise ActPRMError("max_lag needs asynchronous collection")
     check_range("max_lag", max_lag, workers)
@@ -90,19 +93,29 @@ def make_collector(
 
     if any(isinstance(module, ExpertPolicy) for module in policy.modules()):
         raise ActPRMError("an expert reads the env in this process; collect it without workers")
+    bound = None if not asynchronous else 2 * workers if max_lag is None else max_lag
+    if ray is not None:
+        require("ray")
+        from torchrl_actprm.collectors.remote import RemoteCollector
+
+        options |= {"address": ray, "workers": workers, "max_lag": bound}
+        return RemoteCollector(env, policy, postproc=Reception(policy, postproc), **options)
+
     weights = TrainableWeights(policy)
     gate = None
-    if asynchronous:
-        gate = Gate(workers, 2 * workers if max_lag is None else max_lag)
+    if bound is not None:
+        gate = Gate(workers, bound)
         options["collector_class"] = partial(gate.collector)  # A partial takes attributes.
     with copies(env, policy, workers, lockstep=not asynchronous) as factories:
-        return (MultiAsyncCollector if asynchronous else MultiSyncCollector)(
+        collector = (MultiAsyncCollector if asynchronous else MultiSyncCollector)(
             **factories,
             weight_sync_schemes={"policy": weights},
             update_at_each_batch=True,
             postproc=Reception(policy, postproc, gate),
             **threads(workers, asynchronous=asynchronous) | options,
         )
+    watch(collector)
+    return collector
 
 
 def play(env: TextEnv, policy: TensorDictModuleBase) -> Iterator[TensorDictBase]:

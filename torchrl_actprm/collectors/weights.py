@@ -5,7 +5,7 @@ every reply comes from one version of the weights, and carries the learner's num
 """
 
 import multiprocessing
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,8 +23,16 @@ def language_models(policy: nn.Module) -> list[LanguageModel]:
     return [module for module in policy.modules() if isinstance(module, LanguageModel)]
 
 
-def _trainable(policy: nn.Module) -> list[Tensor]:
+def trainable(policy: nn.Module) -> list[Tensor]:
     return [parameter for parameter in policy.parameters() if parameter.requires_grad]
+
+
+def take_up(policy: nn.Module, weights: Sequence[Tensor], versions: Sequence[int]) -> None:
+    """In a worker: the learner's trainable weights, and its numbers for them."""
+    for tensor, new in zip(trainable(policy), weights, strict=True):
+        tensor.detach().copy_(new)
+    for lm, version in zip(language_models(policy), versions, strict=True):
+        lm.version = version
 
 
 def _room(tensor: Tensor) -> int:
@@ -39,7 +47,7 @@ class TrainableWeights(NoWeightSyncScheme):
         super().__init__()
         context = multiprocessing.get_context("spawn")
         self._policy = policy
-        self._block = context.RawArray("B", sum(map(_room, _trainable(policy))) + 1)
+        self._block = context.RawArray("B", sum(map(_room, trainable(policy))) + 1)
         self._versions = context.RawArray("q", len(language_models(policy)))
         self._sent = context.RawValue("q", 0)
         self._lock = context.Lock()
@@ -55,7 +63,7 @@ class TrainableWeights(NoWeightSyncScheme):
             raise RuntimeError("a process died or hung while it was copying the policy's weights")
         try:
             block, start, slots = torch.frombuffer(self._block, dtype=torch.uint8), 0, []
-            for tensor in _trainable(policy):
+            for tensor in trainable(policy):
                 place = block[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
                 slots.append((tensor.detach(), place))
                 start += _room(tensor)
@@ -85,8 +93,5 @@ class TrainableWeights(NoWeightSyncScheme):
         if self._taken == self._sent.value:
             return
         with self._slots(policy) as slots:
-            for tensor, place in slots:
-                tensor.copy_(place)
-            self._taken, versions = self._sent.value, self._versions[:]
-        for lm, version in zip(language_models(policy), versions, strict=True):
-            lm.version = version
+            take_up(policy, [place for _, place in slots], self._versions[:])
+            self._taken = self._sent.value

@@ -2,11 +2,15 @@
 
 import multiprocessing
 import os
+import signal
 import tempfile
 import threading
+import time
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +21,7 @@ from torch import nn
 from torchrl_actprm.envs.base import TextEnv
 
 _IDLE_STEP_SECONDS = 0.02
+_GRACE_SECONDS = 5
 
 
 def _end_with_learner() -> None:
@@ -32,7 +37,12 @@ def _load(path: Path) -> Any:
 
 def _start_env(path: Path, index: int, count: int, *, lockstep: bool) -> TextEnv:
     threading.Thread(target=_end_with_learner, daemon=True).start()
-    env = _load(path)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the learner's to answer.
+    return own_share(_load(path), index, count, lockstep=lockstep)
+
+
+def own_share(env: TextEnv, index: int, count: int, *, lockstep: bool) -> TextEnv:
+    """A worker's copy of the env, set to its share of the episodes."""
     env.shard(index, count)
     env.lockstep = lockstep
     if count > 1:  # The others may not get far ahead, so a stalled worker hands in idle batches.
@@ -59,6 +69,31 @@ def copies(
             "create_env_fn": [partial(start, index) for index in range(workers)],
             "policy_factory": partial(_load, policy_path),
         }
+
+
+def watch(collector: Any) -> None:
+    """Keep a worker that dies in the middle of sending a batch from hanging the learner.
+
+    The stock collector looks for dead workers only between messages. A read of half a message ends
+    only when no process can write the rest.
+    """
+    processes, writer = list(collector.procs), collector.queue_out._writer
+    sentinels = [os.dup(process.sentinel) for process in processes] if os.name == "posix" else []
+    alive = weakref.ref(collector)
+
+    def end_the_others() -> None:
+        wait(sentinels)
+        time.sleep(_GRACE_SECONDS)
+        if not getattr(alive(), "closed", True):
+            for process in processes:
+                if not process._closed:
+                    process.kill()
+            writer.close()
+        for sentinel in sentinels:
+            os.close(sentinel)
+
+    if sentinels:
+        threading.Thread(target=end_the_others, daemon=True).start()
 
 
 def threads(workers: int, *, asynchronous: bool) -> dict[str, int]:

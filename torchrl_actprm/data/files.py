@@ -12,6 +12,8 @@ from torchrl_actprm.data.sources import file_records
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
+RUN_FORMAT = 1
+RUN_RECORD, RUN_EXAMPLES, RUN_LOCK = "run.json", "examples.jsonl", ".lock"
 
 
 def read_records(path: PathLike, parse: Callable[[Any], T]) -> list[T]:
@@ -45,6 +47,16 @@ def check_unused(folder: PathLike) -> None:
         raise ActPRMError(f"{folder} exists already; name a new or empty folder")
 
 
+def check_new_run(folder: PathLike) -> None:
+    """The same, but for what a run leaves if it is killed before it has a record."""
+    path = Path(folder)
+    if (path / RUN_RECORD).is_file():
+        raise ActPRMError(f"{folder} exists already; name a new or empty folder, or --resume it")
+    traces = (RUN_LOCK, RUN_EXAMPLES, f".{RUN_RECORD}.")
+    if not (path / RUN_LOCK).exists() or any(not p.name.startswith(traces) for p in path.iterdir()):
+        check_unused(folder)
+
+
 @contextmanager
 def write_whole(path: PathLike) -> Iterator[TextIO]:
     """A text file that takes ``path``'s place only once it is complete."""
@@ -55,6 +67,8 @@ def write_whole(path: PathLike) -> Iterator[TextIO]:
         # A lone surrogate, which JSON allows and UTF-8 does not, goes back to its JSON escape.
         with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             yield file
+            file.flush()
+            os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -52,7 +52,7 @@ def _json(call: tool_calls.ToolCall) -> str:
     return dumps(tool_calls.arguments_of(call))
 
 
-def _inline(episode: Episode) -> list[Record]:
+def inline_messages(episode: Episode) -> list[Record]:
     turns = [("user" if m.role == "tool" else m.role, _content(m)) for m in episode.messages]
     if episode.tools:
         listing = tool_calls.fallback_tools([_escape(tool) for tool in episode.tools])
@@ -64,6 +64,18 @@ def _inline(episode: Episode) -> list[Record]:
         else:
             records.append({"role": role, "content": content})
     return records
+
+
+def read_inline_reply(text: str) -> Message:
+    """A reply in the inline form, or one that opens with a ``<think>`` block."""
+    text, thought = text.strip(), None
+    for opening, closing in ((THOUGHT_OPENING, THOUGHT_CLOSING.rstrip()), ("<think>", "</think>")):
+        if text.startswith(opening) and closing in text:
+            thought, text = map(str.strip, text.removeprefix(opening).split(closing, 1))
+            break
+    content, calls = tool_calls.read_calls(text, tool_calls.FALLBACK_OPENER)
+    said = (content or None) if calls else content
+    return Message("assistant", said, thought=thought, tool_calls=calls)
 
 
 def _hindsight_steps(episode: Episode) -> Iterator[Episode]:
@@ -85,7 +97,7 @@ def lines_of(episode: Episode, *, view: View, inline: bool) -> str:
         if not all(message.trained or message.is_blank for message in episode.messages):
             message = "inline traces cannot mark turns as context, so a trainer will learn them too"
             warnings.warn(message, ActPRMWarning, stacklevel=2)
-        records = [{"messages": _inline(episode)}]
+        records = [{"messages": inline_messages(episode)}]
     else:
-        records = [{"prompt": m[:-1], "completion": m[-1:]} for m in map(_inline, episodes)]
+        records = [{"prompt": m[:-1], "completion": m[-1:]} for m in map(inline_messages, episodes)]
     return "".join(dumps(record) + "\n" for record in records)

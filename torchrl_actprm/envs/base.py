@@ -6,7 +6,7 @@ reset before its first step keeps its episode. Each rollout of an episode goes t
 
 import random
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,8 +18,9 @@ from torchrl.envs import EnvBase
 from torchrl_actprm._errors import ActPRMError, check_range
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm._tensordicts import get_objects, stack_objects
-from torchrl_actprm.data.conversation import Conversation
+from torchrl_actprm.data.conversation import Conversation, Message
 from torchrl_actprm.data.reply import NO_REPLY, Reply
+from torchrl_actprm.envs.position import Place
 
 IDLE = -1
 _COUNTERS = ("episode", "episode_id", "rollout", "rollouts", "row_id", "turn")
@@ -79,6 +80,7 @@ class TextEnv(EnvBase):
     # If not, a row whose world is slow looks idle until it answers. ``LateTurns`` mends the batch.
     lockstep = True
     longest_wait: float | None = None  # Out of lockstep, a step may then return no answer at all.
+    replayable = False  # Whether an episode's actions may be taken again, to the same effect.
     _flags: tuple[str, ...] = ()  # The fields of Row that a subclass also observes.
 
     def __init__(
@@ -100,6 +102,7 @@ class TextEnv(EnvBase):
         self._rows = [Row()] * size
         self._shard = (0, 1)
         self._order: tuple[int | None, list[int]] = (None, [])
+        self._resuming: Mapping[int, Place] = {}
         self._set_seed(seed)
         counter = Unbounded((size, 1), dtype=torch.int64)
         flag = Categorical(2, (size, 1), dtype=torch.bool)
@@ -154,6 +157,45 @@ class TextEnv(EnvBase):
         self._shard = (index, count)
         self._set_seed(self._seed)
 
+    def resume(self, places: Mapping[int, Place]) -> None:
+        """Have the next reset go on from these places, by ``row_id``, in every shard."""
+        self._resuming = dict(places)
+        self._set_seed(self._seed)
+
+    def _row_ids(self) -> list[int]:
+        return [derive_seed(self._seed, *self._shard, index) for index in range(len(self._rows))]
+
+    def _restore(self) -> list[int]:
+        """Replay the episodes that were in flight, and return the rows that have none."""
+        own = {i: self._resuming[r] for i, r in enumerate(self._row_ids()) if r in self._resuming}
+        stride = self._shard[1]
+        ends = (p.episode // stride * self.rollouts + p.rollout + 1 for p in own.values())
+        self._dealt = max(ends, default=0)
+        goals = {i: (p, p.observation.messages) for i, p in own.items() if p.observation}
+        lockstep, self.lockstep = self.lockstep, True
+        for index, (place, _) in goals.items():
+            self._rows[index] = Row(self._begin(index, place.episode), place.episode, place.rollout)
+        self._settle(list(goals), stepping=False)
+        while behind := [i for i, goal in goals.items() if self._is_behind(i, *goal)]:
+            for index in behind:
+                reply = Reply(goals[index][1][len(self._rows[index].observation.messages)])
+                self._take_turn(index, reply, TensorDict())
+            self._settle(behind, stepping=True)
+        for index, (place, _) in goals.items():
+            self._rows[index] = replace(self._rows[index], episode_return=place.episode_return)
+        self.lockstep = lockstep
+        return [index for index in range(len(self._rows)) if index not in goals]
+
+    def _is_behind(self, index: int, place: Place, wanted: tuple[Message, ...]) -> bool:
+        row = self._rows[index]
+        found, behind = row.observation.messages, row.turn < place.turn
+        if row.ended or found != wanted[: len(found)] or behind != (len(found) < len(wanted)):
+            raise ActPRMError(
+                f"episode {place.episode} went otherwise when it was replayed, by turn {row.turn}; "
+                "to resume with new episodes, set the world's replayable to False"
+            )
+        return behind
+
     def _set_seed(self, seed: int | None) -> None:
         self._seed, self._dealt, self._reseeded = 0 if seed is None else seed, 0, True
 
@@ -161,11 +203,14 @@ class TextEnv(EnvBase):
         mask = None if tensordict is None else tensordict.get("_reset", None)
         wanted = [True] * len(self._rows) if mask is None else mask.reshape(-1).tolist()
         self._check_reset(wanted)
-        started = [
-            index
-            for index, row in enumerate(self._rows)
-            if wanted[index] and (self._reseeded or row.episode == IDLE or row.turn > 0)
-        ]
+        if self._resuming:  # Until a step, further resets change nothing.
+            started = self._restore() if self._reseeded else []
+        else:
+            started = [
+                index
+                for index, row in enumerate(self._rows)
+                if wanted[index] and (self._reseeded or row.episode == IDLE or row.turn > 0)
+            ]
         for index in started:
             self._rows[index] = self._deal(index)
         self._reseeded = False
@@ -196,12 +241,16 @@ class TextEnv(EnvBase):
                 raise ActPRMError(f"an action must be a Reply, not {type(reply).__name__}")
             if row.ended:
                 raise ActPRMError(f"the episode in row {index} has ended; reset it first")
-        for index, row in acting.items():
-            row = replace(row.without_outcome(), turn=row.turn + 1)
-            self._rows[index] = self._advance(index, row, replies[index], tensordict)
+        self._resuming = {}
+        for index in acting:
+            self._take_turn(index, replies[index], tensordict)
         self._settle(list(acting), stepping=True)
         rewards = _column([row.reward for row in self._rows], torch.float32)
         return self._observe(self._rows).set("reward", rewards)
+
+    def _take_turn(self, index: int, reply: Reply, tensordict: TensorDictBase) -> None:
+        row = self._rows[index].without_outcome()
+        self._rows[index] = self._advance(index, replace(row, turn=row.turn + 1), reply, tensordict)
 
     def _observe(self, rows: Sequence[Row]) -> TensorDictBase:
         rows = [Row() if row.waiting else row for row in rows]
@@ -210,7 +259,7 @@ class TextEnv(EnvBase):
             "episode_id": [derive_seed(self._seed, row.episode) for row in rows],
             "rollout": [row.rollout for row in rows],
             "rollouts": [self.rollouts] * len(rows),
-            "row_id": [derive_seed(self._seed, *self._shard, index) for index in range(len(rows))],
+            "row_id": self._row_ids(),
             "turn": [row.turn for row in rows],
         }
         fields = {name: name for name in ("episode_end", "terminated", "truncated", *self._flags)}

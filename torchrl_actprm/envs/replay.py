@@ -53,6 +53,8 @@ class LogReplayEnv(TextEnv):
         [True, True]
     """
 
+    replayable = True
+
     def __init__(
         self,
         episodes: Sequence[Episode],

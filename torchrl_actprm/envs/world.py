@@ -136,7 +136,7 @@ class WorldEnv(TextEnv):
             seed=seed,
         )
         self.name, self.tasks, self._split = name, tasks, split
-        self._score = world.score
+        self._score, self.replayable = world.score, bool(world.replayable)
         self._seating = (make_world, parallel, timeout)
         self._plays: dict[int, _Play] = {}
         self._goals: dict[tuple[int, int], Mapping[str, bool]] = {}

@@ -4,7 +4,7 @@ The cache holds exactly the sequences of the last call, so it needs no eviction 
 whatever a new call shares with them is reused, even if history was rewritten in between.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -13,12 +13,11 @@ from transformers import PreTrainedModel
 
 from torchrl_actprm.data.reply import Tokens
 from torchrl_actprm.lm.attention import run_planned
-from torchrl_actprm.lm.few_rows import few_rows
 from torchrl_actprm.lm.lanes import Job, Lanes, Place, Step
 from torchrl_actprm.lm.spans import TokenCount
 
 _ROOT = -1
-_TOKENS_A_PASS = 2048
+_TOKENS_A_PASS = {"cpu": 512, "cuda": 4096}
 
 
 @dataclass
@@ -74,9 +73,7 @@ class PrefixCache:
             return path
 
         lanes = {p: _Lane(walk(_ROOT, p), len(p)) for p in dict.fromkeys(p for p, _ in sequences)}
-        cached = {
-            node: (lane.index, slot) for lane in old_lanes for slot, node in enumerate(lane.nodes)
-        }
+        cached = _places(old_lanes)
         _assign(list(lanes.values()), cached)
         held = {lane.index: lane.nodes for lane in old_lanes}
         jobs: dict[int, Job] = {}
@@ -125,20 +122,39 @@ class PrefixCache:
         """The last hidden states at these places, as ``[places, hidden]``."""
         return self._store.buffers["hidden"][self._store.index(places)][:, 0]
 
+    def find(
+        self, names: Sequence[int], parents: Sequence[int], tokens: Sequence[int]
+    ) -> list[Place | None]:
+        """Where the nodes of another tree are held, if they are. Parents come first, or are -1."""
+        own: dict[int, int | None] = {-1: _ROOT}
+        for name, parent, token in zip(names, parents, tokens, strict=True):
+            node = own[parent]
+            own[name] = None if node is None else self._children.get((node, token))
+        places = _places(self._lanes)
+        return [None if (node := own[name]) is None else places[node] for name in names]
+
+    def read(self, places: Sequence[Place]) -> Iterator[tuple[Hashable, Tensor]]:
+        """Each kind of state at these places, as ``[places, heads, dim]``."""
+        index = self._store.index(places)
+        return ((name, buffer[index]) for name, buffer in self._store.buffers.items())
+
     def _reserve(self, lanes: Sequence[_Lane]) -> None:
         slots = max(len(lane.nodes) for lane in lanes)
         self._store.reserve(max(lane.index for lane in lanes) + 1, slots)
 
     def _compute(self, jobs: Sequence[Job]) -> None:
         """Parents come before their children, so the jobs may be cut into passes anywhere."""
-        for start in range(0, len(jobs), _TOKENS_A_PASS):
-            part = jobs[start : start + _TOKENS_A_PASS]
+        size = _TOKENS_A_PASS.get(self._store.device.type, _TOKENS_A_PASS["cuda"])
+        for start in range(0, len(jobs), size):
+            part = jobs[start : start + size]
             step = Step(self._store, part)
             tokens, positions = [job.token for job in part], [job.position for job in part]
-            with few_rows(len(part), self._model):
-                hidden = run_planned(self._model, step, tokens, positions)
-            step.store("hidden", hidden[:, None])
+            step.store("hidden", run_planned(self._model, step, tokens, positions)[:, None])
         self._count.computed += len(jobs)
+
+
+def _places(lanes: Sequence[_Lane]) -> dict[int, Place]:
+    return {node: (lane.index, slot) for lane in lanes for slot, node in enumerate(lane.nodes)}
 
 
 def _grow(branch: Branch, node: int) -> bool:

@@ -3,19 +3,20 @@
 Both turn spans into *features*, one row a predicted token, and features into logits.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from torchrl_actprm.data.reply import Tokens
-from torchrl_actprm.lm.attention import run_planned
 from torchrl_actprm.lm.cache import PrefixCache
-from torchrl_actprm.lm.few_rows import few_rows
 from torchrl_actprm.lm.recompute import recomputing
 from torchrl_actprm.lm.spans import Span, TokenCount
+from torchrl_actprm.lm.sweep import Segment, Sweep, hidden_states
 from torchrl_actprm.lm.tree import PackedTree
 
 # Yields the live sequences' next logits, and is sent the next token of each that goes on.
@@ -31,6 +32,8 @@ class Features(NamedTuple):
 
 
 class Engine(Protocol):
+    model: PreTrainedModel
+
     def head(self, features: Tensor) -> Tensor:
         """Logits."""
 
@@ -43,31 +46,31 @@ class Engine(Protocol):
     def decode(self, prompts: Sequence[Tokens], tokens: TokenCount, cache: str) -> Decoding:
         """Step all the prompts together."""
 
-    def forget(self) -> None:
-        """Free whatever is cached."""
+    def forget(self, keep: str | None = None) -> None:
+        """Free whatever is cached, but for the cache of this name."""
 
 
 class TreeEngine:
     """Computes each distinct token once."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self._model = model
+        self.model = model
         self._caches: dict[str, PrefixCache] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_caches": {}}
 
-    def forget(self) -> None:
-        self._caches.clear()
+    def forget(self, keep: str | None = None) -> None:
+        self._caches = {name: cache for name, cache in self._caches.items() if name == keep}
 
     def _cache(self, name: str, tokens: TokenCount) -> PrefixCache:
         if name not in self._caches:
-            self._caches[name] = PrefixCache(self._model, tokens)
+            self._caches[name] = PrefixCache(self.model, tokens)
         return self._caches[name]
 
     def head(self, features: Tensor) -> Tensor:
-        config = self._model.config.get_text_config()
-        logits = self._model.get_output_embeddings()(features)
+        config = self.model.config.get_text_config()
+        logits = self.model.get_output_embeddings()(features)
         if (scale := getattr(config, "logit_scale", None)) is not None:
             logits = logits * scale
         if (divisor := getattr(config, "logits_scaling", None)) is not None:
@@ -78,11 +81,42 @@ class TreeEngine:
 
     def packed(self, spans: Sequence[Span], tokens: TokenCount, budget: int) -> Features:
         tree = PackedTree([span.inputs for span in spans])
-        tokens.computed += len(tree.tokens)
-        with recomputing(self._model, torch.is_grad_enabled() and len(tree.tokens) > budget):
-            hidden = run_planned(self._model, tree, tree.tokens, tree.positions)
+        tokens.computed += len(tree)
+        if torch.is_grad_enabled():
+            with recomputing(self.model, len(tree) > budget):
+                hidden = Segment(self.model, tree, np.arange(len(tree))).forward()
+        else:
+            hidden = hidden_states(self.model, tree, budget)
         paths = zip(tree.paths, spans, strict=True)
         return Features(hidden, hidden, [path[-len(s.targets) :].tolist() for path, s in paths])
+
+    def backward(
+        self,
+        groups: Sequence[Sequence[Span]],
+        loss: Callable[[list[int], Features], Tensor],
+        tokens: TokenCount,
+        budget: int,
+        precision: Callable[[], AbstractContextManager[object]],
+    ) -> None:
+        """Backpropagate the ``loss`` of every group, given some groups and their features."""
+        tree = PackedTree([span.inputs for group in groups for span in group])
+        tokens.computed += len(tree)
+        paths = iter(tree.paths)
+        rows = [[next(paths)[-len(span.targets) :] for span in group] for group in groups]
+        sweep = Sweep(self.model, tree, list(map(np.concatenate, rows)), budget)
+        while self._caches:  # The coming update will void them, and the graph needs the room.
+            sweep.borrow(self._caches.popitem()[1])
+        for members, segment in sweep.segments(precision):
+            if not members:
+                segment.backward(None)
+                continue
+            read = [span_rows for member in members for span_rows in rows[member]]
+            nodes = np.unique(np.concatenate(read))
+            hidden, places = (
+                segment.hidden(nodes),
+                [np.searchsorted(nodes, r).tolist() for r in read],
+            )
+            segment.backward(loss(members, Features(hidden, hidden, places)))
 
     def cached(self, spans: Sequence[Span], tokens: TokenCount, cache: str) -> Features:
         store = self._cache(cache, tokens)
@@ -102,9 +136,7 @@ class TreeEngine:
         store = self._cache(cache, tokens)
         live = branches = store.open([(prompt, ()) for prompt in prompts])
         while True:
-            with few_rows(len(live), self._model):
-                logits = self.head(store.hidden([branch.tip for branch in live]))
-            chosen = yield logits
+            chosen = yield self.head(store.hidden([branch.tip for branch in live]))
             live = [branches[index] for index in chosen]
             store.extend(live, list(chosen.values()))
 
@@ -113,9 +145,9 @@ class PlainEngine:
     """Runs each sequence by itself through the stock model. Its features are the logits."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self._model = model
+        self.model = model
 
-    def forget(self) -> None:
+    def forget(self, keep: str | None = None) -> None:
         """Nothing outlives a call."""
 
     def head(self, features: Tensor) -> Tensor:
@@ -123,17 +155,17 @@ class PlainEngine:
 
     def _run(self, inputs: Tokens, keep: int, tokens: TokenCount, **kwargs: Any) -> Any:
         tokens.computed += len(inputs)
-        input_ids = torch.tensor([inputs], device=self._model.device)
-        return self._model(input_ids=input_ids, logits_to_keep=keep, **kwargs)
+        input_ids = torch.tensor([inputs], device=self.model.device)
+        return self.model(input_ids=input_ids, logits_to_keep=keep, **kwargs)
 
     def packed(self, spans: Sequence[Span], tokens: TokenCount, budget: int) -> Features:
         logits, rows, start = [], [], 0
         size = sum(len(span.inputs) for span in spans)
         hidden: list[Tensor] = []
-        watching = self._model.get_output_embeddings().register_forward_pre_hook(
+        watching = self.model.get_output_embeddings().register_forward_pre_hook(
             lambda _, inputs: hidden.append(inputs[0][0])
         )
-        with watching, recomputing(self._model, torch.is_grad_enabled() and size > budget):
+        with watching, recomputing(self.model, torch.is_grad_enabled() and size > budget):
             for span in spans:
                 keep = len(span.targets)
                 logits.append(

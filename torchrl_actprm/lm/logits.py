@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
-from torchrl_actprm.lm.engines import Features
+from torchrl_actprm.lm.engines import Engine, Features
 from torchrl_actprm.lm.spans import Sampling, Scores, Span
 
 Head = Callable[[Tensor], Tensor]
-_LOGITS_A_CHUNK = 2**24
-_CHUNKS_KEPT = 4
+_LOGITS_A_CHUNK = {"cpu": 6 * 2**20, "cuda": 2**26}
+_LOGITS_KEPT = 2**26
 
 
 def log_distribution(logits: Tensor, sampling: Sampling) -> Tensor:
@@ -76,11 +76,21 @@ def _chunk_scores(
     return torch.stack(columns, -1)
 
 
+def _linearised(
+    features: Tensor, _: None, rows: Tensor, targets: Tensor, *, score: Callable[..., Tensor]
+) -> Tensor:
+    """Log-probs through a frozen head, whose graph holds their slopes in place of the logits."""
+    leaf = features.detach().requires_grad_()
+    own_targets = targets.new_empty(len(leaf)).index_put_((rows,), targets)  # One a row, here.
+    scores = score(leaf, None, torch.arange(len(leaf), device=rows.device), own_targets)
+    (slopes,) = torch.autograd.grad(scores.sum(), leaf)
+    return (scores.detach() + ((features - leaf.detach()) * slopes).sum(-1, keepdim=True))[rows]
+
+
 def score_spans(
     spans: Sequence[Span],
     passes: Sequence[Features],
-    heads: Sequence[Head],
-    vocab_size: int,
+    engines: Sequence[Engine],
     *,
     entropy: bool = False,
 ) -> list[Scores]:
@@ -89,31 +99,39 @@ def score_spans(
     Args:
         spans: what to score.
         passes: of the policy and then, for a KL, of the reference.
-        heads: what turns the features of each into logits.
-        vocab_size: sizes the chunks.
+        engines: that made them.
         entropy: whether to compute it.
     """
     features, hidden, rows = passes[0]
+    heads, head = [engine.head for engine in engines], engines[0].model.get_output_embeddings()
+    vocab_size = len(head.weight)
+    frozen_head = features is hidden and not any(p.requires_grad for p in head.parameters())
     lengths = [len(span.targets) for span in spans]
     all_rows = np.concatenate(rows)
     targets = np.concatenate([span.targets for span in spans])
     kinds = list(dict.fromkeys(span.sampling for span in spans))
     kind_of = np.repeat([kinds.index(span.sampling) for span in spans], lengths)
-    size = max(1, _LOGITS_A_CHUNK // vocab_size)
+    size = max(1, _LOGITS_A_CHUNK.get(features.device.type, _LOGITS_A_CHUNK["cuda"]) // vocab_size)
+    other_rows = np.concatenate(passes[-1].rows)
     to_device = partial(torch.as_tensor, device=features.device)
     parts, order = [], []
     for kind, sampling in enumerate(kinds):
         members = np.flatnonzero(kind_of == kind)
-        distinct, row_of = np.unique(all_rows[members], return_inverse=True)
+        linear = features.requires_grad and frozen_head and not entropy and len(passes) == 1
+        keys = all_rows[members] * vocab_size + targets[members] * linear
+        _, first, row_of = np.unique(keys, return_index=True, return_inverse=True)
+        distinct = members[first]
         score = partial(_chunk_scores, heads=heads, sampling=sampling, entropy=entropy)
-        if features.requires_grad and len(distinct) > _CHUNKS_KEPT * size:
+        if linear:
+            score = partial(_linearised, score=score)
+        elif features.requires_grad and len(distinct) * vocab_size > _LOGITS_KEPT:
             score = partial(checkpoint, score, use_reentrant=False)
         for start in range(0, len(distinct), size):
             inside = (start <= row_of) & (row_of < start + size)
-            chunk = to_device(distinct[start : start + size])
-            reference = passes[1].features[chunk] if len(passes) > 1 else None
+            chunk = distinct[start : start + size]
+            reference = passes[1].features[to_device(other_rows[chunk])] if passes[1:] else None
             wanted = to_device(row_of[inside] - start), to_device(targets[members[inside]])
-            parts.append(score(features[chunk], reference, *wanted))
+            parts.append(score(features[to_device(all_rows[chunk])], reference, *wanted))
             order.append(members[inside])
     scores = torch.cat(parts)[to_device(np.argsort(np.concatenate(order)))]
     names = ["log_probs"] + ["entropy"] * entropy + ["kl", "reference_log_probs"] * len(passes[1:])

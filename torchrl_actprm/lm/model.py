@@ -4,10 +4,10 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 from peft import LoraConfig, PeftModel
 from torch import Tensor, nn
@@ -17,12 +17,15 @@ from torchrl_actprm._errors import ActPRMError, ActPRMWarning, check_range
 from torchrl_actprm.data.context import Context
 from torchrl_actprm.data.files import PathLike
 from torchrl_actprm.data.reply import Tokens
-from torchrl_actprm.lm import folders, tree, weights
+from torchrl_actprm.lm import folders, linear, memory, tree, weights
 from torchrl_actprm.lm.chat import Chat
-from torchrl_actprm.lm.engines import Engine, PlainEngine, TreeEngine
-from torchrl_actprm.lm.logits import draw, log_distribution, score_spans
+from torchrl_actprm.lm.engines import Engine, Features, PlainEngine, TreeEngine
+from torchrl_actprm.lm.logits import score_spans
+from torchrl_actprm.lm.sampling import sample
 from torchrl_actprm.lm.spans import Sample, Sampling, Scores, Span, TokenCount
 from torchrl_actprm.lm.support import enable_tree
+
+_TREE_TOKENS = {"cpu": 512, "cuda": 2048}
 
 
 class LanguageModel(nn.Module):
@@ -37,8 +40,8 @@ class LanguageModel(nn.Module):
             0 to train all the weights.
         context: what the model sees of a conversation.
         share_prefixes: ``False`` takes the plain path, one sequence at a time.
-        tree_tokens: the size of tree that training aims for, and above which it recomputes
-            activations. Lower it to save memory; the gradients don't depend on it.
+        tree_tokens: the tokens whose activations training holds at once. By default, 512 on a
+            CPU and 2,048 on a GPU. Lower it to save memory; the gradients don't depend on it.
         autocast: whether to compute in bf16 over weights of a higher precision.
 
     Attributes:
@@ -65,7 +68,7 @@ class LanguageModel(nn.Module):
         lora: int | LoraConfig | PathLike = 16,
         context: Context | None = None,
         share_prefixes: bool = True,
-        tree_tokens: int = 2048,
+        tree_tokens: int | None = None,
         autocast: bool = False,
     ) -> None:
         super().__init__()
@@ -77,7 +80,6 @@ class LanguageModel(nn.Module):
         config = model.config.get_text_config()
         limit = folders.context_limit(config)
         check_range("max_tokens for this model", context.max_tokens, 1, limit)
-        self._vocab_size = config.vocab_size
         self.hidden_size: int = model.get_output_embeddings().weight.shape[1]
         max_tokens = limit if context.max_tokens is None else context.max_tokens
         ends = model.generation_config.eos_token_id
@@ -89,7 +91,8 @@ class LanguageModel(nn.Module):
             end_tokens=[ends] if isinstance(ends, int) else ends or (),
         )
         self.tokens = {"inference": TokenCount(), "training": TokenCount()}
-        self.tree_tokens, self._autocast = tree_tokens, autocast
+        usual = _TREE_TOKENS.get(model.device.type, _TREE_TOKENS["cuda"])
+        self.tree_tokens, self._autocast = usual if tree_tokens is None else tree_tokens, autocast
 
         if share_prefixes and (obstacle := enable_tree(model.eval())) is not None:
             message = f"{type(model).__name__} runs one sequence at a time, as {obstacle}"
@@ -109,6 +112,7 @@ class LanguageModel(nn.Module):
                 self.model = weights.add_lora(model, lora)
             else:
                 self.model = PeftModel.from_pretrained(model, lora, is_trainable=True)
+        linear.lay_out_frozen(model.base_model)
         self.eval()
         self._trainable = [p for p in self.model.parameters() if p.requires_grad]
         self._version, self._fingerprint = 0, weights.fingerprint(self._trainable)
@@ -123,7 +127,7 @@ class LanguageModel(nn.Module):
         device: str | torch.device = "auto",
         precision: folders.Precision = "auto",
         share_prefixes: bool = True,
-        tree_tokens: int = 2048,
+        tree_tokens: int | None = None,
     ) -> Self:
         """Load a hub name, a model folder or an adapter's folder.
 
@@ -207,6 +211,12 @@ class LanguageModel(nn.Module):
         self._version, self._fingerprint = version, weights.fingerprint(self._trainable)
         self._engine.forget()
 
+    def forget(self) -> None:
+        """Free the caches, but for that of frozen hindsight proposals, which no update voids."""
+        self._engine.forget()
+        if self._base_engine is not None:
+            self._base_engine.forget(keep="hindsight")
+
     def _new_engine(self, model: PreTrainedModel) -> Engine:
         return TreeEngine(model) if self.shares_prefixes else PlainEngine(model)
 
@@ -252,6 +262,7 @@ class LanguageModel(nn.Module):
         return self.tokens[phase]
 
     @torch.no_grad()
+    @memory.advising(memory.CACHES)
     def generate(
         self,
         prompts: Sequence[Tokens],
@@ -281,30 +292,16 @@ class LanguageModel(nn.Module):
             return []
         self._check_length(max(map(len, prompts)) + max_tokens)
         count = self.tokens["inference"]
-        generators = [np.random.default_rng(seed) for seed in seeds]
-        tokens: list[list[int]] = [[] for _ in prompts]
-        log_probs: list[list[float]] = [[] for _ in prompts]
-        stopped = [False] * len(prompts)
         decoding = self._pick(frozen=frozen).decode(prompts, count, cache)
         with self._precision():
-            live, logits = list(range(len(prompts))), next(decoding)
-            while live:
-                distribution = log_distribution(logits, sampling or Sampling())
-                drawn = draw(distribution, [generators[index] for index in live])
-                picked = distribution.gather(-1, drawn[:, None])[:, 0]
-                for index, token, log_prob in zip(
-                    live, drawn.tolist(), picked.tolist(), strict=True
-                ):
-                    tokens[index].append(token)
-                    log_probs[index].append(log_prob)
-                    stopped[index] = stop(tokens[index])
-                live = [i for i in live if not stopped[i] and len(tokens[i]) < max_tokens]
-                if live:
-                    logits = decoding.send({index: tokens[index][-1] for index in live})
-        count.unshared += sum(map(len, prompts)) + sum(map(len, tokens)) - len(prompts)
-        return list(map(Sample, map(tuple, tokens), map(tuple, log_probs), stopped))
+            samples = sample(
+                decoding, seeds, max_tokens=max_tokens, stop=stop, sampling=sampling or Sampling()
+            )
+        count.unshared += sum(map(len, prompts)) + sum(len(s.tokens) - 1 for s in samples)
+        return samples
 
     @torch.no_grad()
+    @memory.advising(memory.CACHES)
     def score(
         self, spans: Sequence[Span], *, frozen: bool = False, cache: str = "state"
     ) -> list[Tensor]:
@@ -314,18 +311,20 @@ class LanguageModel(nn.Module):
         engine = self._pick(frozen=frozen)
         with self._precision():
             features = engine.cached(spans, self._count(spans, "inference"), cache)
-            scores = score_spans(spans, [features], [engine.head], self._vocab_size)
+            scores = score_spans(spans, [features], [engine])
         return [score.log_probs for score in scores]
 
     def split(self, spans: Sequence[Span], *, extra: Sequence[int] = ()) -> list[list[int]]:
         """Indices of the spans, in microbatches of about ``tree_tokens`` that share the most.
 
-        ``extra`` has, for each span, the tokens of any side branches that will go with it.
+        ``extra`` has, for each span, the tokens of any side branches that will go with it. This
+        is for a loop that calls the model itself; :meth:`backward` repeats no prefix.
         """
         if self.shares_prefixes:
             return tree.split([span.inputs for span in spans], self.tree_tokens, extra)
         return [[index] for index in range(len(spans))]
 
+    @memory.advising(memory.GRAPH)
     def forward(
         self, spans: Sequence[Span], *, kl: bool | Engine = False, entropy: bool = False
     ) -> list[Scores]:
@@ -340,13 +339,60 @@ class LanguageModel(nn.Module):
             return []
         if torch.is_grad_enabled():
             self._engine.forget()  # The coming update will void it, and the graph needs the room.
-        engines = [self._engine]
-        if kl is not False:
-            engines.append(self._pick(frozen=True) if kl is True else kl)
+        engines = self._engines(kl)
         with self._precision():
-            passes = [
-                engine.packed(spans, self._count(spans, "training"), self.tree_tokens)
-                for engine in engines
-            ]
-            heads = [engine.head for engine in engines]
-            return score_spans(spans, passes, heads, self._vocab_size, entropy=entropy)
+            passes = [self._packed(engine, spans) for engine in engines]
+        return self._scores(spans, passes, engines, entropy)
+
+    @memory.advising(memory.GRAPH)
+    def backward(
+        self,
+        groups: Sequence[Sequence[Span]],
+        loss: Callable[[list[int], list[Scores]], Tensor],
+        *,
+        kl: bool | Engine = False,
+        entropy: bool = False,
+    ) -> None:
+        """Add the gradient of a sum over groups of spans, ``tree_tokens`` tokens at a time.
+
+        Args:
+            groups: the spans whose scores one term of the sum needs together.
+            loss: given the indices of some groups and the scores of all their spans, in order,
+                returns the sum of their terms. Every group is in one call.
+            kl: as in a call of the model.
+            entropy: likewise.
+        """
+        engines, spans = self._engines(kl), [span for group in groups for span in group]
+        if not (spans and isinstance(self._engine, TreeEngine)):
+            for index, group in enumerate(groups):
+                loss([index], self(group, kl=kl, entropy=entropy)).backward()
+            return
+        with torch.no_grad(), self._precision():
+            others = [self._packed(engine, spans) for engine in engines[1:]]
+        starts = list(accumulate(map(len, groups), initial=0))
+
+        def part(members: list[int], own: Features) -> Tensor:
+            chosen = [i for member in members for i in range(starts[member], starts[member + 1])]
+            rest = [each._replace(rows=[each.rows[i] for i in chosen]) for each in others]
+            scores = self._scores([spans[i] for i in chosen], [own, *rest], engines, entropy)
+            return loss(members, scores)
+
+        self._pick(frozen=False)  # It drops a cache of other weights.
+        count = self._count(spans, "training")
+        self._engine.backward(groups, part, count, self.tree_tokens, self._precision)
+
+    def _engines(self, kl: bool | Engine) -> list[Engine]:
+        """The policy's, and that of any reference."""
+        if kl is False:
+            return [self._engine]
+        return [self._engine, self._pick(frozen=True) if kl is True else kl]
+
+    def _packed(self, engine: Engine, spans: Sequence[Span]) -> Features:
+        with torch.set_grad_enabled(torch.is_grad_enabled() and engine is self._engine):
+            return engine.packed(spans, self._count(spans, "training"), self.tree_tokens)
+
+    def _scores(
+        self, spans: Sequence[Span], passes: list[Features], engines: list[Engine], entropy: bool
+    ) -> list[Scores]:
+        with self._precision():
+            return score_spans(spans, passes, engines, entropy=entropy)

@@ -5,6 +5,7 @@ from transformers import PreTrainedModel
 
 from torchrl_actprm.lm.attention import IMPLEMENTATION, UnsupportedAttentionError
 from torchrl_actprm.lm.engines import Engine, PlainEngine, TreeEngine
+from torchrl_actprm.lm.linear import use_onednn
 from torchrl_actprm.lm.spans import Span, TokenCount
 
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
@@ -33,7 +34,7 @@ def _trial_obstacle(model: PreTrainedModel) -> str | None:
     spans = [Span((1, 2, 3), (4, 5, 6)), Span((1, 2, 3), (6, 4, 5)), Span((3, 1), (2, 2))]
 
     def logits(engine: Engine) -> torch.Tensor:
-        features, _, rows = engine.packed(spans, TokenCount(), budget=0)
+        features, _, rows = engine.packed(spans, TokenCount(), budget=4)
         return engine.head(features[[row for span in rows for row in span]]).float()
 
     expected = logits(PlainEngine(model))
@@ -56,4 +57,6 @@ def enable_tree(model: PreTrainedModel) -> str | None:
     model.set_attn_implementation(IMPLEMENTATION)
     if (obstacle := _trial_obstacle(model)) is not None:
         model.set_attn_implementation(own)
+    else:
+        use_onednn(model)
     return obstacle

@@ -1,4 +1,4 @@
-"""Sequences packed into a prefix tree, for one forward and one backward pass.
+"""Sequences packed into a prefix tree.
 
 Nodes lie in depth-first order. So node ``j`` is an ancestor of node ``i`` exactly when
 ``j <= i < end[j]``, and all that a block of nodes can see outside itself is its first node's path.
@@ -7,14 +7,8 @@ Nodes lie in depth-first order. So node ``j`` is an ancestor of node ``i`` exact
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 
 from torchrl_actprm.data.reply import Tokens
-from torchrl_actprm.lm.attention import additive_mask
-
-_BLOCK = {"cpu": 256, "cuda": 1024}
 
 
 def common_length(a: Tokens, b: Tokens) -> int:
@@ -46,65 +40,61 @@ def split(sequences: Sequence[Tokens], budget: int, extra: Sequence[int] = ()) -
 
 
 class PackedTree:
-    """The distinct prefixes of some sequences, and attention between them.
+    """The distinct prefixes of some sequences.
 
     Attributes:
         tokens: one a node.
         positions: each node's depth.
+        parents: each node's parent, or -1.
         paths: for each sequence, the node of each of its tokens.
     """
 
     def __init__(self, sequences: Sequence[Tokens]) -> None:
-        self.tokens: list[int] = []
-        self.positions: list[int] = []
+        tokens: list[int] = []
+        positions: list[int] = []
         self.paths = [np.empty(0, dtype=np.int64)] * len(sequences)
         last, path = (), self.paths[0]  # type: tuple[Tokens, np.ndarray]
         order = sorted(range(len(sequences)), key=sequences.__getitem__)
         ends = []
         for index in order:
             sequence = sequences[index]
-            shared = common_length(last, sequence)
-            first = len(self.tokens)
-            self.tokens += sequence[shared:]
-            self.positions += range(shared, len(sequence))
-            path = np.concatenate([path[:shared], np.arange(first, len(self.tokens))])
+            shared, first = common_length(last, sequence), len(tokens)
+            tokens += sequence[shared:]
+            positions += range(shared, len(sequence))
+            path = np.concatenate([path[:shared], np.arange(first, len(tokens))])
             self.paths[index], last = path, sequence
-            ends.append(len(self.tokens))
-        self._end = np.empty(len(self.tokens), dtype=np.int64)
+            ends.append(len(tokens))
+        self.tokens, self.positions = np.asarray(tokens), np.asarray(positions)
+        self.parents = np.full(len(tokens), -1)
+        self._end = np.empty(len(tokens), dtype=np.int64)
         for index, end in zip(order, ends, strict=True):
-            self._end[self.paths[index]] = end
-        self._blocks: dict[int, list[tuple[Tensor, Tensor]]] = {}
+            path = self.paths[index]
+            self._end[path], self.parents[path[1:]] = end, path[:-1]
 
-    def _block(self, start: int, stop: int, window: int, like: Tensor) -> tuple[Tensor, Tensor]:
-        """The nodes that a block of queries reads, and its mask over them."""
-        queries = np.arange(start, stop)[:, None]
-        keys = np.flatnonzero(self._end[:stop] > start)
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def with_ancestors(self, nodes: np.ndarray) -> np.ndarray:
+        """These sorted nodes and all their ancestors, sorted."""
+        following = np.append(nodes, len(self))[np.searchsorted(nodes, np.arange(len(self)))]
+        return np.flatnonzero(following < self._end)
+
+    def visible(self, queries: np.ndarray, window: int) -> tuple[np.ndarray, np.ndarray]:
+        """The nodes that some sorted nodes attend to, and which of them each one does."""
+        keys, queries = self.with_ancestors(queries), queries[:, None]
         visible = (keys <= queries) & (queries < self._end[keys])
-        if window:
-            positions = np.asarray(self.positions)
-            visible &= positions[queries] - positions[keys] < window
-            read = visible.any(0)
-            keys, visible = keys[read], visible[:, read]
-        mask = additive_mask(torch.from_numpy(visible), like)
-        return torch.from_numpy(keys).to(like.device), mask
+        if not window:
+            return keys, visible
+        visible &= self.positions[queries] - self.positions[keys] < window
+        read = visible.any(0)
+        return keys[read], visible[:, read]
 
-    def attend(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int
-    ) -> Tensor:
-        size, total = _BLOCK.get(q.device.type, _BLOCK["cuda"]), len(self.tokens)
-        if window not in self._blocks:
-            self._blocks[window] = [
-                self._block(start, min(start + size, total), window, q)
-                for start in range(0, total, size)
-            ]
-        # Key heads become the batch, so that grouped queries share them without a copy.
-        groups = q.shape[0] // k.shape[0]
-        queries = q.unflatten(0, (-1, groups)).split(size, dim=2)
-        outputs = []
-        for query, (keys, mask) in zip(queries, self._blocks[window], strict=True):
-            key, value = (
-                x.index_select(1, keys)[:, None].expand(-1, groups, -1, -1) for x in (k, v)
-            )
-            output = scaled_dot_product_attention(query, key, value, mask, scale=scale)
-            outputs.append(output.permute(2, 0, 1, 3))
-        return torch.cat(outputs).flatten(1, 2)
+    def cuts(self, budget: int) -> list[int]:
+        """The borders of runs of at most ``budget`` nodes, where possible at a branch's start."""
+        starts = np.flatnonzero(self.parents != np.arange(len(self)) - 1)
+        cuts = [len(self)]
+        while cuts[-1] > budget:  # From the end, since the last run needs no pass beforehand.
+            earliest = cuts[-1] - budget
+            near = starts[(earliest <= starts) & (starts <= earliest + budget // 2)]
+            cuts.append(int(near[0]) if len(near) else earliest)
+        return [0, *reversed(cuts)]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -33,6 +33,12 @@ def twin(model: PreTrainedModel) -> PreTrainedModel:
     shared = {id(p): p for p in model.parameters() if not p.requires_grad}
     shared |= {id(buffer): buffer for buffer in model.buffers()} if shared else {}
     return copy.deepcopy(model, shared).requires_grad_(False)
+
+
+def unshared(copied: nn.Module, original: nn.Module) -> list[Tensor]:
+    """The weights that a twin has for itself."""
+    shared = set(map(id, original.parameters()))
+    return [parameter for parameter in copied.parameters() if id(parameter) not in shared]
 
 
 def fingerprint(parameters: Sequence[Tensor]) -> list[int]:

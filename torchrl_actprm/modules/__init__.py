@@ -3,6 +3,7 @@
 from torchrl_actprm.modules.agent import Agent
 from torchrl_actprm.modules.baselines import ExpertPolicy, LoggedPolicy, UniformPolicy
 from torchrl_actprm.modules.critic import Critic
+from torchrl_actprm.modules.history import HistoryPolicy
 from torchrl_actprm.modules.sampler import ThoughtSampler
 from torchrl_actprm.modules.scorer import ActionScorer
 
@@ -11,6 +12,7 @@ __all__ = [
     "Agent",
     "Critic",
     "ExpertPolicy",
+    "HistoryPolicy",
     "LoggedPolicy",
     "ThoughtSampler",
     "UniformPolicy",

@@ -19,7 +19,7 @@ from torchrl_actprm.data.files import PathLike
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.lm.spans import Span
 from torchrl_actprm.modules import common
-from torchrl_actprm.modules.draws import Plan, read_draws, split_plans
+from torchrl_actprm.modules.draws import Plan, read_draws
 
 FORMAT_VERSION = 1
 FILE = "critic.safetensors"
@@ -78,19 +78,17 @@ class Critic(TensorDictModuleBase):
         leaves = dict.fromkeys(following.values())
         plans += [Plan(state=leaf) for leaf in leaves if leaf not in planned]
 
-        values, log_probs = {}, {}
-        for indices in split_plans(self.lm, plans):
-            found = read_draws(self.lm, [plans[index] for index in indices])
-            numbers = self.value(torch.stack([d.state for d in found if d.state is not None]))
-            for index, draws, number in zip(indices, found, numbers.tolist(), strict=True):
-                values[plans[index].state], log_probs[index] = number, draws.log_probs
+        found = read_draws(self.lm, plans)
+        hidden = [draws.state for draws in found if draws.state is not None]
+        numbers = self.value(torch.stack(hidden)).tolist() if hidden else []
+        values = {plan.state: number for plan, number in zip(plans, numbers, strict=True)}
 
         now = {row: [values[plans[index].state]] for index, row in enumerate(states)}
         common.set_numbers(batch, "state_value", now)
         if "next" in batch.keys():  # noqa: SIM118
             then = {row: [values[span]] for row, span in following.items()}
             common.set_numbers(batch, ("next", "state_value"), then)
-        return {row: log_probs[index] for index, row in enumerate(states) if row in replies}
+        return {row: found[index].log_probs for index, row in enumerate(states) if row in replies}
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         self.assess(tensordict, {})

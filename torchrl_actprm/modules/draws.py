@@ -6,7 +6,7 @@ their prompts and distributions from the same code, so a draw is rescored as it 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -15,7 +15,6 @@ from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.conversation import Conversation
 from torchrl_actprm.data.reply import Reply, Thought, Tokens
 from torchrl_actprm.lm.chat import Chat
-from torchrl_actprm.lm.engines import Engine
 from torchrl_actprm.lm.logits import entropy_of, log_distribution
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.lm.spans import Sampling, Scores, Span
@@ -121,18 +120,9 @@ def _choice(plan: Plan, scores: Sequence[Scores]) -> Scores:
     return choice
 
 
-def read_draws(
-    lm: LanguageModel,
-    plans: Sequence[Plan],
-    *,
-    reference: Engine | None = None,
-    entropy: bool = False,
-) -> list[Draws]:
-    """Carry out the plans in one pass over one tree."""
-    spans = [span for plan in plans for span in plan.spans]
-    scores = iter(lm(spans, kl=False if reference is None else reference, entropy=entropy))
-    nothing = torch.zeros(0, device=lm.model.device)
-    found = []
+def draws_of(plans: Sequence[Plan], found: Sequence[Scores]) -> list[Draws]:
+    """What the scores of the plans' spans say of their draws."""
+    scores, nothing, draws = iter(found), torch.zeros(0, device=found[0].log_probs.device), []
     for plan in plans:
         parts = [next(scores) for _ in plan.written]
         if plan.options:
@@ -142,12 +132,13 @@ def read_draws(
             for name in ("log_probs", "entropy", "kl")
         )
         state = None if plan.state is None else next(scores).hidden
-        found.append(Draws(log_probs, entropies, kls, state))
-    return found
+        draws.append(Draws(log_probs, entropies, kls, state))
+    return draws
 
 
-def split_plans(lm: LanguageModel, plans: Sequence[Plan]) -> list[list[int]]:
-    """Indices of the plans, in groups whose trees fit the model's budget. A plan stays whole."""
-    trunks = [max(plan.spans, key=lambda span: len(span.inputs)) for plan in plans]
-    extra = [sum(len(option.targets) - 1 for option in plan.options) for plan in plans]
-    return lm.split(trunks, extra=extra)
+def read_draws(lm: LanguageModel, plans: Sequence[Plan], **options: Any) -> list[Draws]:
+    """Carry out the plans, in one pass over one tree. The options are those of the model's call."""
+    if not lm.shares_prefixes and len(plans) > 1:  # A plain pass holds all its logits.
+        return [draws for plan in plans for draws in read_draws(lm, [plan], **options)]
+    spans = [span for plan in plans for span in plan.spans]
+    return draws_of(plans, lm(spans, **options)) if spans else []

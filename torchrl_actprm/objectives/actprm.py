@@ -14,7 +14,7 @@ from torchrl_actprm.data.conversation import Conversation, Message
 from torchrl_actprm.data.reply import Thought, Tokens, View
 from torchrl_actprm.data.worked_examples import WorkedExample, read_examples
 from torchrl_actprm.lm.model import LanguageModel
-from torchrl_actprm.lm.spans import Span
+from torchrl_actprm.lm.spans import Scores, Span
 from torchrl_actprm.modules.critic import Critic
 from torchrl_actprm.objectives.base import TreeLoss
 
@@ -32,6 +32,10 @@ class _Term:
     action_weight: float
     share: float
     value: "_Value | None" = None
+
+    @property
+    def spans(self) -> list[Span]:
+        return [self.span, *filter(None, [self.rescoring, self.value and self.value.span])]
 
 
 @dataclass(frozen=True)
@@ -166,46 +170,46 @@ class ActPRMLoss(TreeLoss):
         prompt += thought.opening
         return Span(prompt, thought.sampled, sampling=self.lm.chat.thought_sampling(1.0))
 
-    def _losses(self, terms: Sequence[_Term]) -> Tensor:
-        again = [term.rescoring for term in terms]
-        values = [term.value for term in terms if term.value is not None]
-        spans = [*(t.span for t in terms), *filter(None, again), *(v.span for v in values)]
-        scores = self.lm(spans, kl=self.kl_coeff > 0)
-        rescored = iter(scores[len(terms) :])
+    def _losses(self, terms: Sequence[_Term], scores: Iterator[Scores]) -> Tensor:
         likelihood = kl = error = torch.zeros((), device=self.lm.model.device)
-        for term, score, span in zip(terms, scores, again, strict=False):
-            start = len(term.thought.opening)
+        for term in terms:
+            score, start = next(scores), len(term.thought.opening)
             sampled = slice(start, start + len(term.thought.sampled))
             weights = torch.full_like(score.log_probs, term.action_weight)
             weights[sampled] = term.thought_weight
-            if span is not None:
-                log_ratio = next(rescored).log_probs.detach() - weights.new_tensor(
+            if term.rescoring is not None:
+                log_ratio = next(scores).log_probs.detach() - weights.new_tensor(
                     term.thought.log_probs
                 )
                 weights[sampled] *= log_ratio.exp().clamp(max=self.max_ratio)
             likelihood = likelihood + (weights * score.log_probs).sum()
             if score.kl is not None:
                 kl = kl + term.share * score.kl[sampled].sum()
-        if self.critic is not None:
-            for value, score in zip(values, rescored, strict=True):
-                error = error + value.share * (self.critic.value(score.hidden) - value.target) ** 2
+            if self.critic is not None and (value := term.value) is not None:
+                missed = self.critic.value(next(scores).hidden) - value.target
+                error = error + value.share * missed**2
         return torch.stack([-likelihood, self.kl_coeff * kl, self.critic_coeff * error])
 
     def _output(self, losses: Tensor) -> TensorDictBase:
         return TensorDict(dict(zip(self.out_keys, losses, strict=True)))
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        losses = self._losses(terms := self._terms(tensordict))
+        terms = self._terms(tensordict)
+        scores = self.lm([span for term in terms for span in term.spans], kl=self.kl_coeff > 0)
+        losses = self._losses(terms, iter(scores))
         if not terms:  # Every weight is 0, and so is the gradient.
             losses = losses + 0 * self.lm.trainable_parameters()[0].sum()
         return self._output(losses)
 
     def backward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Add the batch's gradient to the model, one tree at a time, and return the losses."""
+        """Add the batch's gradient to the model, a part at a time, and return the losses."""
         terms = self._terms(tensordict)
         total = torch.zeros(len(self.out_keys), device=self.lm.model.device)
-        for indices in self.lm.split([term.span for term in terms]):
-            losses = self._losses([terms[index] for index in indices])
-            losses.sum().backward()
-            total += losses.detach()
+
+        def part(indices: list[int], scores: list[Scores]) -> Tensor:
+            losses = self._losses([terms[index] for index in indices], iter(scores))
+            total.add_(losses.detach())
+            return losses.sum()
+
+        self.lm.backward([term.spans for term in terms], part, kl=self.kl_coeff > 0)
         return self._output(total)

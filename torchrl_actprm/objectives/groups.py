@@ -4,6 +4,7 @@ Only the env's ``episode_end`` says that a play is whole, so fragments wait here
 """
 
 from collections import defaultdict
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -45,6 +46,20 @@ class GroupAdvantage:
         self._whole: list[TensorDictBase] = []
         self._playing: dict[int, tuple[_Play, list[TensorDictBase]]] = {}
         self._ended: defaultdict[int, dict[int, TensorDictBase]] = defaultdict(dict)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The turns that are waiting."""
+        return {
+            "whole": list(self._whole),
+            "playing": {row: (play, list(frames)) for row, (play, frames) in self._playing.items()},
+            "ended": {task: dict(plays) for task, plays in self._ended.items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a :meth:`state_dict`."""
+        self._whole = list(state["whole"])
+        self._playing = {row: (play, list(f)) for row, (play, f) in state["playing"].items()}
+        self._ended = defaultdict(dict, {t: dict(plays) for t, plays in state["ended"].items()})
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase | None:
         check_batch(batch)

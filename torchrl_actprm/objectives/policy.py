@@ -9,10 +9,12 @@ from torch import Tensor
 
 from torchrl_actprm._errors import ActPRMError, check_range
 from torchrl_actprm._tensordicts import get_objects
+from torchrl_actprm.lm import weights
 from torchrl_actprm.lm.model import LanguageModel
+from torchrl_actprm.lm.spans import Scores
 from torchrl_actprm.modules.common import states_to_learn
 from torchrl_actprm.modules.critic import Critic
-from torchrl_actprm.modules.draws import Draws, Plan, plan_draws, read_draws, split_plans
+from torchrl_actprm.modules.draws import Draws, Plan, draws_of, plan_draws, read_draws
 from torchrl_actprm.objectives.base import TreeLoss
 
 _LOSSES = ["loss_objective", "loss_critic", "loss_entropy", "loss_kl"]
@@ -86,7 +88,11 @@ class PolicyLoss(TreeLoss):
         check_range("clip_epsilon", clip_epsilon, 0)
         check_range("entropy_coeff", entropy_coeff, 0)
         self.clip_epsilon, self.entropy_coeff, self.critic_only = clip_epsilon, entropy_coeff, False
-        self._reference = lm.snapshot() if kl_coeff > 0 else None
+        self._reference = kl_coeff > 0 and lm.snapshot()
+
+    def reference_weights(self) -> list[Tensor]:
+        """The KL's own copy of the trained weights, which a checkpoint must hold too."""
+        return weights.unshared(self._reference.model, self.lm) if self._reference else []
 
     @property
     def in_keys(self) -> list[NestedKey]:
@@ -123,11 +129,13 @@ class PolicyLoss(TreeLoss):
             raise ActPRMError("the batch has no turn to train on")
         return terms
 
-    def _sums(self, terms: Sequence[_Term]) -> Tensor:
-        """The ``out_keys``, summed over these turns."""
+    def _read(self, terms: Sequence[_Term]) -> list[Draws]:
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.critic_only):
-            reference = None if self.critic_only else self._reference
-            found = read_draws(self.lm, [t.plan for t in terms], reference=reference, entropy=True)
+            kl = not self.critic_only and self._reference
+            return read_draws(self.lm, [term.plan for term in terms], kl=kl, entropy=True)
+
+    def _sums(self, terms: Sequence[_Term], found: Sequence[Draws]) -> Tensor:
+        """The ``out_keys``, summed over these turns."""
         new, entropy, kl = (
             torch.cat([getattr(draws, name) for draws in found])
             for name in ("log_probs", "entropy", "kl")
@@ -164,14 +172,23 @@ class PolicyLoss(TreeLoss):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         terms = self._terms(tensordict)
-        return self._output(self._sums(terms), terms)
+        return self._output(self._sums(terms, self._read(terms)), terms)
 
     def backward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Add the batch's gradient to the model, one tree at a time, and return the losses."""
+        """Add the batch's gradient to the model, a part at a time, and return the losses."""
         terms = self._terms(tensordict)
         total = torch.zeros(len(self.out_keys), device=self.lm.model.device)
-        for indices in split_plans(self.lm, [term.plan for term in terms]):
-            sums = self._sums([terms[index] for index in indices])
-            (sums[: len(_LOSSES)].sum() / len(terms)).backward()
-            total += sums.detach()
+
+        def counted(sums: Tensor) -> Tensor:
+            total.add_(sums.detach())
+            return sums[: len(_LOSSES)].sum() / len(terms)
+
+        def part(indices: list[int], scores: list[Scores]) -> Tensor:
+            own = [terms[index] for index in indices]
+            return counted(self._sums(own, draws_of([term.plan for term in own], scores)))
+
+        if self.critic_only:  # The graph is the head's alone.
+            counted(self._sums(terms, self._read(terms))).backward()
+        else:
+            self.lm.backward([t.plan.spans for t in terms], part, kl=self._reference, entropy=True)
         return self._output(total, terms)

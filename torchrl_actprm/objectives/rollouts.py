@@ -6,6 +6,7 @@ says that a trajectory is whole. So without a critic, fragments wait until their
 
 import math
 from collections import defaultdict
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -69,6 +70,14 @@ class RolloutWeights:
         check_range("top_k", top_k, 1)
         self.rollouts, self.gamma, self.rule, self.top_k = rollouts, gamma, rule, top_k
         self._waiting: defaultdict[int, list[TensorDictBase]] = defaultdict(list)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The steps that are waiting."""
+        return {"waiting": {episode: list(steps) for episode, steps in self._waiting.items()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a :meth:`state_dict`."""
+        self._waiting = defaultdict(list, {e: list(s) for e, s in state["waiting"].items()})
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase | None:
         _check_groups(batch, self.rollouts)

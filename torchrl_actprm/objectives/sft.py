@@ -10,9 +10,13 @@ from torch import Tensor
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.lm.model import LanguageModel
-from torchrl_actprm.lm.spans import Span
+from torchrl_actprm.lm.spans import Scores, Span
 from torchrl_actprm.modules.common import states_in_play
 from torchrl_actprm.objectives.base import TreeLoss
+
+
+def _sum(scores: Sequence[Scores]) -> Tensor:
+    return -torch.cat([score.log_probs for score in scores]).sum()
 
 
 class SFTLoss(TreeLoss):
@@ -65,18 +69,18 @@ class SFTLoss(TreeLoss):
             raise ActPRMError("the batch has no turn to train on")
         return spans
 
-    def _sum(self, spans: Sequence[Span]) -> Tensor:
-        return -torch.cat([score.log_probs for score in self.lm(spans)]).sum()
-
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         spans = self.spans(tensordict)
-        return TensorDict({"loss_sft": self._sum(spans) / len(spans)})
+        return TensorDict({"loss_sft": _sum(self.lm(spans)) / len(spans)})
 
     def backward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Add the batch's gradient to the model, one tree at a time, and return the loss."""
+        """Add the batch's gradient to the model, a part at a time, and return the loss."""
         spans = self.spans(tensordict)
         total = torch.zeros((), device=self.lm.model.device)
-        for indices in self.lm.split(spans):
-            (loss := self._sum([spans[index] for index in indices]) / len(spans)).backward()
-            total += loss.detach()
+
+        def part(indices: list[int], scores: list[Scores]) -> Tensor:
+            total.add_((loss := _sum(scores) / len(spans)).detach())
+            return loss
+
+        self.lm.backward([[span] for span in spans], part)
         return TensorDict({"loss_sft": total})

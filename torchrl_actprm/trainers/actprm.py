@@ -1,29 +1,35 @@
 """The Act-PRM training loop."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import cast
+from functools import partial
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
 
-from torchrl_actprm.collectors import make_collector
+from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data import Episode
 from torchrl_actprm.data.files import PathLike
 from torchrl_actprm.data.reply import View
 from torchrl_actprm.envs.replay import LogReplayEnv
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import Critic
+from torchrl_actprm.objectives import RolloutWeights
 from torchrl_actprm.settings import ActPRMSettings
-from torchrl_actprm.trainers.checks import FlatnessCheck, check_context
+from torchrl_actprm.trainers.checks import check_context
 from torchrl_actprm.trainers.corpus import prepare
+from torchrl_actprm.trainers.guards import FlatnessCheck
+from torchrl_actprm.trainers.job import Job, Loop
 from torchrl_actprm.trainers.metrics import batch_metrics
-from torchrl_actprm.trainers.monitor import Monitor
+from torchrl_actprm.trainers.monitor import Metrics
 from torchrl_actprm.trainers.optimizer import Optimizer, default_learning_rate
 from torchrl_actprm.trainers.parts import make_loss, make_sampler, make_scorer, make_weights
 from torchrl_actprm.trainers.run import Run
+from torchrl_actprm.trainers.session import Session, train
+from torchrl_actprm.trainers.source import Source
 from torchrl_actprm.trainers.validation import held_out_metrics
 
 
@@ -79,16 +85,13 @@ def _weighted(
             ready = []
 
 
-def _learn(
-    lm: LanguageModel,
-    critic: Critic | None,
-    episodes: Sequence[Episode],
-    settings: ActPRMSettings,
-    monitor: Monitor,
-) -> None:
-    """Collect, weigh, loss, step."""
+def _loop(
+    job: Job, episodes: Sequence[Episode], settings: ActPRMSettings, session: Session
+) -> Loop:
+    lm, critic, team = job.lm, job.critic, session.team
     rollouts = settings.num_thoughts if settings.mode == "rollouts" else 1
-    num_envs = min(settings.episodes_at_once, settings.steps_per_update)
+    steps, workers = math.ceil(settings.steps_per_update / team.size), max(1, settings.workers)
+    num_envs = min(settings.episodes_at_once, math.ceil(steps / workers))
     env = LogReplayEnv(
         episodes,
         num_envs=num_envs,
@@ -97,26 +100,35 @@ def _learn(
         max_turns=settings.max_turns,
         seed=settings.seed,
     )
+    env.shard(team.rank, team.size)
     count = settings.num_thoughts // rollouts
     sampler = make_sampler(lm, settings, proposal=_proposal(settings, 0), num_thoughts=count)
-    policy = TensorDictSequential(sampler, make_scorer(lm, settings))
-    frames = math.ceil(settings.steps_per_update / num_envs) * num_envs * rollouts
-    loss, optimizer = make_loss(lm, critic, settings), Optimizer(lm, critic, settings)
-    check_flatness = FlatnessCheck(settings)
+    source = Source(
+        env,
+        TensorDictSequential(sampler, make_scorer(lm, settings)),
+        frames_per_batch=math.ceil(steps / (num_envs * workers)) * num_envs * workers * rollouts,
+        workers=settings.workers,
+        ray=settings.ray,
+    )
+    weigh, loss = make_weights(critic, settings), make_loss(lm, critic, settings)
+    optimizer, check_flatness = Optimizer(lm, critic, settings, team), FlatnessCheck(settings)
 
-    collector = make_collector(env, policy, frames_per_batch=frames)
-    try:
-        batches = _weighted(collector, make_weights(critic, settings), settings.steps_per_update)
-        for update, batch in enumerate(batches, 1):
-            scalars = loss.backward(batch).set("grad_norm", optimizer.step())
-            optimizer.decay()
-            sampler.proposal = _proposal(settings, update)
-            monitor.trained(metrics := batch_metrics(batch, scalars))
-            check_flatness(update, metrics["effective_size"])
-            if monitor.finished:
-                break
-    finally:
-        collector.shutdown()
+    def updates(done: int) -> Generator[Metrics, None, None]:
+        """Collect, weigh, loss, step."""
+        sampler.proposal = _proposal(settings, done)
+        with source:
+            for update, batch in enumerate(_weighted(source, weigh, steps), done + 1):
+                scalars = optimizer.step(loss.backward(batch), len(batch))
+                optimizer.decay()
+                metrics = batch_metrics(batch, scalars)
+                check_flatness(update, metrics["effective_size"])
+                yield metrics
+                if settings.workers and sampler.proposal != _proposal(settings, update):
+                    source.stop()  # Only new workers get a new kind of proposal.
+                sampler.proposal = _proposal(settings, update)
+
+    waiting = {"waiting": weigh} if isinstance(weigh, RolloutWeights) else {}
+    return Loop(updates=updates, optimizer=optimizer, parts={"source": source, **waiting})
 
 
 def train_actprm(
@@ -125,6 +137,9 @@ def train_actprm(
     out: PathLike,
     *,
     settings: ActPRMSettings | None = None,
+    resume: bool = False,
+    distributed: bool = False,
+    notes: Mapping[str, Any] | None = None,
     progress: bool = False,
 ) -> Run:
     """Train ``lm`` in place to think before the logged actions, and leave a run folder.
@@ -134,20 +149,41 @@ def train_actprm(
         episodes: the logs to learn from. Some of their tasks are held out.
         out: a new or empty folder.
         settings: how to train.
+        resume: go on with the run in ``out``, if there is one. Give the same model, logs and
+            settings as it began with.
+        distributed: learn data-parallel with the other ranks of ``torchrun``.
+        notes: JSON values to keep in the run's record.
         progress: whether to show progress on stderr.
     """
     settings = ActPRMSettings() if settings is None else settings
+    if distributed and settings.workers:
+        raise ActPRMError("under torchrun each rank collects for itself; leave out workers")
     check_context(lm, settings)
     corpus = prepare(lm, episodes, settings)
     settings = _resolved(settings, lm, corpus.lengths)
+    if settings.frozen_hindsight and corpus.held_out:
+        lm.keep_base()  # Validation needs it, and a checkpoint would overwrite it.
 
     def validate(updates: int) -> dict[str, float]:
         metrics = held_out_metrics(lm, corpus.held_out, settings) if corpus.held_out else {}
         return metrics | (corpus.live_metrics(lm, settings, think=True) if updates else {})
 
     critic = None if settings.estimator == "group" else Critic(lm)
-    run = Run.create(out, settings, kind="actprm", model=lm.describe(), data=corpus.record)
-    run.note_tasks(lm, corpus.train)
-    with Monitor(run, lm, settings, validate, critic=critic, show=progress).watching() as monitor:
-        _learn(lm, critic, corpus.train, settings, monitor)
-    return run
+    job = Job(
+        kind="actprm",
+        lm=lm,
+        critic=critic,
+        settings=settings,
+        data=corpus.record,
+        validate=validate,
+    )
+    return train(
+        job,
+        partial(_loop, job, corpus.train, settings),
+        out,
+        tasks=corpus.train,
+        resume=resume,
+        distributed=distributed,
+        notes=notes,
+        progress=progress,
+    )

@@ -1,9 +1,7 @@
-"""What would stop or spoil an Act-PRM job, found before it starts or soon after."""
+"""What would stop or spoil an Act-PRM job, found before it starts."""
 
 import warnings
-from collections import deque
 from collections.abc import Iterable
-from statistics import fmean
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
 from torchrl_actprm.data import Conversation, Episode
@@ -12,8 +10,6 @@ from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.settings import ActPRMSettings
 
 _TAGS = ("<think>", "<tool_call>")
-_FLAT_UPDATES = 5
-_FLAT_SHARE = 0.98
 
 
 def check_actions(lm: LanguageModel, episodes: Iterable[Episode], *, calls_only: bool) -> None:
@@ -56,23 +52,3 @@ def check_context(lm: LanguageModel, settings: ActPRMSettings) -> None:
             "model elsewhere with that template, train without keep_thoughts"
         )
         warnings.warn(message, ActPRMWarning, stacklevel=3)
-
-
-class FlatnessCheck:
-    """Warns, once, when the rewards have stopped telling a step's thoughts apart."""
-
-    def __init__(self, settings: ActPRMSettings) -> None:
-        self._settings, self._silent = settings, settings.num_thoughts == 1
-        self._shares: deque[float] = deque(maxlen=_FLAT_UPDATES)
-
-    def __call__(self, update: int, effective_size: float) -> None:
-        self._shares.append(effective_size / self._settings.num_thoughts)
-        if self._silent or len(self._shares) < _FLAT_UPDATES or fmean(self._shares) <= _FLAT_SHARE:
-            return
-        self._silent = True
-        advice = "the exact reward" if self._settings.reward == "mean" else "more varied thoughts"
-        message = (
-            f"by update {update} the thoughts of a step earn all but equal rewards, so the reward "
-            f"barely tells them apart; try {advice}, or tool calls only"
-        )
-        warnings.warn(message, ActPRMWarning, stacklevel=2)

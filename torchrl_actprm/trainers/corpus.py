@@ -1,16 +1,19 @@
 """Logs as a run's training and held-out episodes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.data import Episode, split_by_task
+from torchrl_actprm.data import Episode, read_examples, split_by_task
+from torchrl_actprm.data.formats.canonical import episode_record
 from torchrl_actprm.envs.replay import steps_of
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import Agent
-from torchrl_actprm.settings import EVAL_TEMPERATURE, LogSettings
+from torchrl_actprm.settings import EVAL_TEMPERATURE, ActPRMSettings, LogSettings
 from torchrl_actprm.trainers.checks import check_actions
+from torchrl_actprm.trainers.opening import digest
 from torchrl_actprm.trainers.validation import live_metrics, validation_env
 
 
@@ -41,13 +44,17 @@ def prepare(lm: LanguageModel, episodes: Sequence[Episode], settings: LogSetting
     train, held_out = split_by_task(usable, held_out=settings.held_out)
     lengths = [len(steps_of(e, calls_only=calls_only)[: settings.max_turns]) for e in train]
     tools = any(e.tools or any(m.tool_calls for m in e.messages) for e in usable)
+    if settings.patience is not None and not held_out and settings.env is None:
+        raise ActPRMError("patience needs something to validate on: held-out tasks, or an env")
     if settings.env is not None:
         validation_env(settings.env, settings, tools=tools).close()
+    shown = read_examples(settings.examples) if isinstance(settings, ActPRMSettings) else ()
     record = {
         "train_episodes": len(train),
         "train_steps": sum(lengths),
         "held_out_episodes": len(held_out),
         "episodes_without_steps": len(episodes) - len(usable),
         "tools": tools,
+        "digest": digest(chain(map(episode_record, usable), map(asdict, shown))),
     }
     return Corpus(train, held_out, lengths, record)

@@ -1,12 +1,14 @@
 """Figures that show how an update went, whether thoughts help, and whether they are decaying."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 import torch
 from tensordict import TensorDictBase
 
 from torchrl_actprm._tensordicts import get_objects
+from torchrl_actprm.data.conversation import Conversation
 from torchrl_actprm.data.reply import Thought
 
 
@@ -27,9 +29,23 @@ def thought_metrics(thoughts: Sequence[Thought]) -> dict[str, float]:
     }
 
 
+def sameness(pairs: Sequence[tuple[Conversation, Thought]]) -> dict[str, float]:
+    """Of the pairs of thoughts whose states last showed different things, the share that agree."""
+    seen = [(state.messages[-1].content, thought.text.lower()) for state, thought in pairs]
+
+    def matches(keys: Iterable[object]) -> int:
+        return sum(count * count for count in Counter(keys).values())
+
+    apart = len(seen) ** 2 - matches(state for state, _ in seen)
+    same = matches(text for _, text in seen) - matches(seen)
+    return {"thought_sameness": same / apart} if apart else {}
+
+
 def batch_metrics(batch: TensorDictBase, scalars: TensorDictBase) -> dict[str, float]:
     """Means over a weighted batch, with the scalars of its update."""
-    thoughts = [t for group in get_objects(batch, "candidates") for t in group.thoughts]
+    groups = zip(get_objects(batch, "observation"), get_objects(batch, "candidates"), strict=True)
+    pairs = [(state, thought) for state, group in groups for thought in group.thoughts]
+    thoughts = [thought for _, thought in pairs]
     return (
         {
             **{name: float(value) for name, value in scalars.items()},
@@ -41,6 +57,7 @@ def batch_metrics(batch: TensorDictBase, scalars: TensorDictBase) -> dict[str, f
             "hindsight_share": fmean(thought.proposal == "hindsight" for thought in thoughts),
         }
         | thought_metrics(thoughts)
+        | sameness(pairs)
         | _estimator_metrics(batch)
     )
 
@@ -75,5 +92,7 @@ def rl_metrics(
     if len(episodes):
         for name in ("return", "length", "success"):
             metrics[f"episode_{name}"] = float(episodes[name].float().mean())
-    thoughts = [reply.thought for reply in get_objects(turns, "action") if reply.thought]
-    return metrics | _estimator_metrics(turns) | (thought_metrics(thoughts) if thoughts else {})
+    replies = zip(get_objects(turns, "observation"), get_objects(turns, "action"), strict=True)
+    if pairs := [(state, reply.thought) for state, reply in replies if reply.thought]:
+        metrics |= thought_metrics([thought for _, thought in pairs]) | sameness(pairs)
+    return metrics | _estimator_metrics(turns)

@@ -1,15 +1,22 @@
 """The optimizer that every trainer uses."""
 
-from typing import cast
+import warnings
+from typing import Any, cast
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LinearLR
 
+from torchrl_actprm._errors import ActPRMWarning, Remedy
+from torchrl_actprm.lm.memory import advising
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.modules.critic import Critic
 from torchrl_actprm.settings import ActPRMSettings, LogSettings, RLSettings
+from torchrl_actprm.trainers.team import Team
+
+_SKIPS_IN_A_ROW = 3
 
 
 def default_learning_rate(lm: LanguageModel) -> float:
@@ -17,10 +24,19 @@ def default_learning_rate(lm: LanguageModel) -> float:
 
 
 class Optimizer:
-    """Adam with clipped gradients, at rates that fall linearly to 0 over a run's updates."""
+    """Adam with clipped gradients, at rates that fall linearly to 0 over a run's updates.
+
+    Attributes:
+        parameters: all that it trains.
+        moved: set as soon as it starts to change them, or itself. The caller clears it.
+    """
 
     def __init__(
-        self, lm: LanguageModel, critic: Critic | None, settings: LogSettings | RLSettings
+        self,
+        lm: LanguageModel,
+        critic: Critic | None,
+        settings: LogSettings | RLSettings,
+        team: Team,
     ) -> None:
         groups = [{"params": lm.trainable_parameters(), "lr": settings.learning_rate}]
         if critic is not None:
@@ -29,16 +45,50 @@ class Optimizer:
             groups.append({"params": head, "lr": settings.critic_learning_rate})
         self._adam = torch.optim.Adam(groups)
         self._schedule = LinearLR(self._adam, 1.0, 0.0, total_iters=cast(int, settings.updates))
-        self._max_norm = settings.max_grad_norm
+        self._max_norm, self._team, self._skips = settings.max_grad_norm, team, 0
+        self.parameters: list[Tensor] = [p for g in self._adam.param_groups for p in g["params"]]
+        self.moved = False
+        self._adam.zero_grad()  # An interrupted run may have left half a gradient.
 
-    def step(self) -> Tensor:
-        """Apply the gradient and clear it. Returns its norm before clipping."""
-        parameters = [p for group in self._adam.param_groups for p in group["params"]]
-        norm = clip_grad_norm_(parameters, self._max_norm, error_if_nonfinite=True)
-        self._adam.step()
+    def state_dict(self) -> dict[str, Any]:
+        return {"adam": self._adam.state_dict(), "schedule": self._schedule.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._adam.load_state_dict(state["adam"])
+        self._schedule.load_state_dict(state["schedule"])
+
+    def step(self, losses: TensorDictBase, steps: int) -> TensorDictBase:
+        """Apply and clear the gradient of a mean over ``steps``, unless it is not finite.
+
+        Returns the losses with ``grad_norm``, which is taken before clipping.
+        """
+        self._team.combine_gradients(self.parameters, steps)
+        norm = clip_grad_norm_(self.parameters, self._max_norm)
+        values = [norm, *(value for key, value in losses.items() if key.startswith("loss"))]
+        if all(self._team.gather(all(bool(value.isfinite()) for value in values))):
+            self.moved, self._skips = True, 0
+            with advising("train an adapter, or one of a lower --lora-rank"):
+                self._adam.step()
+        else:
+            self._skip()
         self._adam.zero_grad()
-        return norm
+        return losses.set("grad_norm", norm)
+
+    def _skip(self) -> None:
+        self._skips += 1
+        if self._skips < _SKIPS_IN_A_ROW:
+            message = "a loss or its gradient was not finite, so that step was skipped"
+            warnings.warn(message, ActPRMWarning, stacklevel=3)
+            return
+        error = RuntimeError(
+            f"the loss or its gradient was not finite {self._skips} times in a row"
+        )
+        error.add_note(
+            Remedy("It never reached the weights. Try --precision fp32, or a lower rate.")
+        )
+        raise error
 
     def decay(self) -> None:
         """An update is over."""
+        self.moved = True
         self._schedule.step()

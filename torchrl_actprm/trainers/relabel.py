@@ -18,6 +18,7 @@ from torchrl_actprm.data.conversation import Conversation, Episode, Message
 from torchrl_actprm.data.values import dumps
 from torchrl_actprm.envs.replay import steps_of
 from torchrl_actprm.modules import ActionScorer, ThoughtSampler
+from torchrl_actprm.settings import check_ray
 from torchrl_actprm.trainers.checks import check_actions
 
 _AHEAD = 4  # Episodes a row that may be begun before the oldest is finished and saved.
@@ -42,10 +43,13 @@ class Relabeller:
     calls_only: bool
     only_missing: bool
     top_k: int | None
+    workers: int = 0
+    ray: str | None = None
 
     def __post_init__(self) -> None:
         check_range("num_envs", self.num_envs, 1)
         check_range("top_k", self.top_k, 1, self.sampler.num_thoughts)
+        check_ray(self.workers, self.ray)
 
     def steps(self, episode: Episode) -> list[int]:
         steps = steps_of(episode, calls_only=self.calls_only)
@@ -91,6 +95,16 @@ class Relabeller:
     ) -> Iterator[Episode]:
         """In order, after the first ``skip``. An episode's thoughts are seeded by its number."""
         upcoming = islice(enumerate(episodes), skip, None)
+        if self.ray is None:
+            return self.numbered(upcoming, advance)
+        from torchrl_actprm.trainers.remote import relabel_remotely
+
+        return relabel_remotely(self, self.ray, upcoming, advance)
+
+    def numbered(
+        self, upcoming: Iterator[tuple[int, Episode]], advance: Callable[[int], None]
+    ) -> Iterator[Episode]:
+        """The same in this process, of episodes that come with their numbers."""
         begun: deque[_Work] = deque()
         while True:
             active = [work for work in begun if work.steps]
@@ -116,6 +130,8 @@ def relabel(
     calls_only: bool = False,
     only_missing: bool = False,
     top_k: int | None = None,
+    workers: int = 0,
+    ray: str | None = None,
     progress: bool = False,
 ) -> list[Episode]:
     """The same episodes in the same order, with each step's best thought. Nothing else changes.
@@ -129,6 +145,8 @@ def relabel(
         only_missing: whether turns that have a thought, or narration, keep it and get no other.
         top_k: also keep this many thoughts a step, best first, in the message's extra field
             ``thoughts``. Each has its ``text``, and the scorer's ``likelihood`` of the action.
+        workers: how many Ray workers share the episodes. One that dies is replaced.
+        ray: where they run: ``"local"``, or a cluster's address.
         progress: whether to show progress on stderr.
 
     Examples:
@@ -146,6 +164,8 @@ def relabel(
         calls_only=calls_only,
         only_missing=only_missing,
         top_k=top_k,
+        workers=workers,
+        ray=ray,
     )
     total = sum(len(job.steps(episode)) for episode in episodes)
     with progress_bar("Relabelling", total, show=progress) as advance:

@@ -1,15 +1,17 @@
 """The online RL loop."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.collectors import episode_statistics, make_collector
+from torchrl_actprm._seeds import derive_seed
+from torchrl_actprm.collectors import episode_statistics
 from torchrl_actprm.collectors.lag import lag
 from torchrl_actprm.collectors.late import joined
 from torchrl_actprm.data.files import PathLike
@@ -20,15 +22,18 @@ from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import Agent, Critic
 from torchrl_actprm.objectives import GroupAdvantage, PolicyLoss, TurnGAE, TurnVTrace
 from torchrl_actprm.settings import EVAL_TEMPERATURE, RLSettings
+from torchrl_actprm.trainers.job import Job, Loop, Stateful
 from torchrl_actprm.trainers.metrics import rl_metrics
-from torchrl_actprm.trainers.monitor import Monitor
+from torchrl_actprm.trainers.monitor import Metrics
+from torchrl_actprm.trainers.opening import digest
 from torchrl_actprm.trainers.optimizer import Optimizer, default_learning_rate
 from torchrl_actprm.trainers.run import Run
+from torchrl_actprm.trainers.session import Session, train
+from torchrl_actprm.trainers.source import Source
 from torchrl_actprm.trainers.validation import LIVE_ROWS, live_metrics
 
 _Estimator = Callable[[TensorDictBase], TensorDictBase | None]
 _FULL_ENOUGH = 0.75  # Or a few late turns would double an update.
-_SHUTDOWN_SECONDS = 3  # An asynchronous worker would finish a batch that nobody wants.
 
 
 def _estimator(critic: Critic | None, settings: RLSettings) -> _Estimator:
@@ -80,50 +85,69 @@ def minibatches(
             yield turns[indices]
 
 
-def _learn(
-    agent: Agent, critic: Critic | None, env: WorldEnv, settings: RLSettings, monitor: Monitor
-) -> None:
-    """Collect, estimate, loss, step."""
+class _Memory:
+    """The generator of the minibatches' order, and the versions that the learner has had."""
+
+    def __init__(self, seed: int) -> None:
+        self.generator, self.versions = torch.Generator().manual_seed(seed), set[int]()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"generator": self.generator.get_state(), "versions": list(self.versions)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.generator.set_state(state["generator"])
+        self.versions = set(state["versions"])
+
+
+def _loop(job: Job, agent: Agent, env: WorldEnv, settings: RLSettings, session: Session) -> Loop:
+    if session.attempt and not env.replayable:  # Other tasks, so that no action is taken twice.
+        env.set_seed(derive_seed(settings.seed, "resumed", session.attempt))
     loss = PolicyLoss(
         agent.lm,
-        critic=critic,
+        critic=job.critic,
         clip_epsilon=settings.clip_epsilon,
         entropy_coeff=settings.entropy_coeff,
         kl_coeff=settings.kl_coeff,
         critic_coeff=settings.critic_coeff,
     )
-    optimizer = Optimizer(agent.lm, critic, settings)
-    generator = torch.Generator().manual_seed(settings.seed)
-    threads, versions = torch.get_num_threads(), set()
-    collector = make_collector(
+    source = Source(
         env,
         agent,
         frames_per_batch=settings.frames_per_batch,
         workers=settings.workers,
         asynchronous=settings.asynchronous,
         max_lag=settings.max_lag,
+        ray=settings.ray,
     )
-    try:
-        filled = _filled(collector, settings.turns_per_update)
-        batches = _estimated(filled, _estimator(critic, settings))
-        for update, (turns, episodes, lost) in enumerate(batches):
-            versions.add(agent.lm.version)  # Turns age further while they wait for their group.
-            turns["policy_lag"] = lag(turns["weight_version"], versions)
-            loss.critic_only = update < settings.critic_warmup
-            steps = []
-            for minibatch in minibatches(turns, settings, generator):
-                steps.append(loss.backward(minibatch).set("grad_norm", optimizer.step()))
-            optimizer.decay()
-            if settings.asynchronous:
-                collector.update_policy_weights_()
-            monitor.trained(
-                rl_metrics(turns, episodes, torch.stack(steps).mean(0)) | {"faults": lost}
-            )
-            if monitor.finished:
-                break
-    finally:
-        collector.shutdown(timeout=_SHUTDOWN_SECONDS)
-        torch.set_num_threads(threads)
+    optimizer = Optimizer(agent.lm, job.critic, settings, session.team)
+    estimate, memory = _estimator(job.critic, settings), _Memory(settings.seed)
+
+    def updates(done: int) -> Generator[Metrics, None, None]:
+        """Collect, estimate, loss, step."""
+        with source:
+            batches = _estimated(_filled(source, settings.turns_per_update), estimate)
+            for update, (turns, episodes, lost) in enumerate(batches, done):
+                memory.versions.add(agent.lm.version)  # Turns age while they wait for their group.
+                turns["policy_lag"] = lag(turns["weight_version"], memory.versions)
+                loss.critic_only = update < settings.critic_warmup
+                steps = [
+                    optimizer.step(loss.backward(minibatch), len(minibatch))
+                    for minibatch in minibatches(turns, settings, memory.generator)
+                ]
+                optimizer.decay()
+                yield rl_metrics(turns, episodes, torch.stack(steps).mean(0)) | {"faults": lost}
+
+    parts: dict[str, Stateful] = {"memory": memory}
+    if env.replayable:
+        parts["source"] = source
+        parts |= {"waiting": estimate} if isinstance(estimate, GroupAdvantage) else {}
+    return Loop(
+        updates=updates,
+        optimizer=optimizer,
+        parts=parts,
+        constants=loss.reference_weights(),
+        repeatable=env.replayable,
+    )
 
 
 def train_rl(
@@ -133,6 +157,8 @@ def train_rl(
     *,
     settings: RLSettings | None = None,
     critic: Critic | None = None,
+    resume: bool = False,
+    notes: Mapping[str, Any] | None = None,
     progress: bool = False,
 ) -> Run:
     """Improve ``lm`` in place by playing a live env, and leave a run folder.
@@ -145,6 +171,9 @@ def train_rl(
         out: a new or empty folder.
         settings: how to train.
         critic: one to go on training. By default, a new one.
+        resume: go on with the run in ``out``, if there is one. Give the same model, env and
+            settings as it began with.
+        notes: JSON values to keep in the run's record.
         progress: whether to show progress on stderr.
     """
     settings = RLSettings() if settings is None else settings
@@ -175,14 +204,10 @@ def train_rl(
         tools = any(state.tools for state in get_objects(world.reset(), "observation"))
         if settings.workers:  # They start worlds of their own.
             world.close()
-        data = {"env": world.name, "tools": tools}
-        run = Run.create(out, settings, kind="rl", model=lm.describe(), data=data)
-        run.note_tasks(lm, [])
-        with Monitor(
-            run, lm, settings, validate, critic=critic, show=progress
-        ).watching() as monitor:
-            explorer = agent(temperature=settings.temperature, seed=settings.seed)
-            _learn(explorer, critic, world, settings, monitor)
+        data = {"env": world.name, "tools": tools, "digest": digest(world.tasks or ())}
+        job = Job(kind="rl", lm=lm, critic=critic, settings=settings, data=data, validate=validate)
+        explorer = agent(temperature=settings.temperature, seed=settings.seed)
+        loop = partial(_loop, job, explorer, world, settings)
+        return train(job, loop, out, resume=resume, notes=notes, progress=progress)
     finally:
-        world.close()
-    return run
+        world.close(raise_if_closed=False)

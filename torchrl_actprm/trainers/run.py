@@ -1,30 +1,34 @@
 """The run folder."""
 
-import csv
 import shutil
+import warnings
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from itertools import dropwhile, takewhile
 from pathlib import Path
 from typing import Any, Self
 
-from torchrl.record.loggers import CSVLogger
-
 from torchrl_actprm import __version__
-from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._errors import ActPRMError, ActPRMWarning
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm.data.conversation import Episode, Message
-from torchrl_actprm.data.files import PathLike, check_unused, read_versioned, write_versioned
+from torchrl_actprm.data.files import (
+    RUN_EXAMPLES,
+    RUN_FORMAT,
+    RUN_RECORD,
+    PathLike,
+    check_new_run,
+    read_versioned,
+    write_versioned,
+)
 from torchrl_actprm.data.worked_examples import BUILT_IN
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.modules.critic import Critic
 from torchrl_actprm.settings import ActPRMSettings, LogSettings, RLSettings, SFTSettings
+from torchrl_actprm.trainers import loggers
 
-FORMAT_VERSION = 1
-_RECORD = "run.json"
-_METRICS = "metrics"
+_MODELS = ("best", "final")
 _TASKS = "tasks.json"
-_EXAMPLES = "examples.jsonl"
 
 
 def _marks(episode: Episode) -> list[str]:
@@ -41,11 +45,11 @@ def _from_first_user(episode: Episode) -> Iterable[Message]:
 
 def _trained_tasks(folder: Path) -> list[str]:
     path = folder / _TASKS
-    return read_versioned(path, FORMAT_VERSION)["trained"] if path.is_file() else []
+    return read_versioned(path, RUN_FORMAT)["trained"] if path.is_file() else []
 
 
 class Run:
-    """A run's folder: ``run.json``, ``metrics/``, and the models ``best/`` and ``final/``.
+    """A run's folder: ``run.json``, ``metrics/``, ``checkpoints/``, ``best/`` and ``final/``.
 
     Attributes:
         folder: where it is.
@@ -54,34 +58,65 @@ class Run:
 
     def __init__(self, folder: PathLike) -> None:
         self.folder = Path(folder)
-        if not (self.folder / _RECORD).is_file():
-            raise ActPRMError(f"{folder} is not a run folder: it has no {_RECORD}")
-        self.record = read_versioned(self.folder / _RECORD, FORMAT_VERSION)
-        self._logger: CSVLogger | None = None
+        if not (self.folder / RUN_RECORD).is_file():
+            raise ActPRMError(f"{folder} is not a run folder: it has no {RUN_RECORD}")
+        self.record = read_versioned(self.folder / RUN_RECORD, RUN_FORMAT)
+        self._logger: loggers.Loggers | None = None
 
     @classmethod
     def create(cls, folder: PathLike, settings: LogSettings | RLSettings, **record: Any) -> Self:
         """Start a run in a new or empty folder."""
-        check_unused(folder)
+        check_new_run(folder)
         record = {"package": __version__, **record, "settings": asdict(settings)}
-        write_versioned(Path(folder) / _RECORD, FORMAT_VERSION, record)
         if isinstance(settings, ActPRMSettings) and settings.examples not in BUILT_IN:
-            shutil.copyfile(settings.examples, Path(folder) / _EXAMPLES)
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(settings.examples, Path(folder) / RUN_EXAMPLES)
+        write_versioned(Path(folder) / RUN_RECORD, RUN_FORMAT, record)
         return cls(folder)
 
     def discard(self) -> None:
         """Remove what a run wrote before its first update, so that its folder can be used again."""
-        self._logger = None
-        for name in (_METRICS, "best"):
+        self.close()
+        self._remove(loggers.FOLDER, "best", ".best.new", "tensorboard", "wandb")
+        for name in (RUN_EXAMPLES, _TASKS, RUN_RECORD):
+            (self.folder / name).unlink(missing_ok=True)
+
+    def _remove(self, *folders: str) -> None:
+        for name in folders:
             if (self.folder / name).exists():
                 shutil.rmtree(self.folder / name)
-        for name in (_EXAMPLES, _TASKS, _RECORD):
-            (self.folder / name).unlink(missing_ok=True)
+
+    def rewind(self, trained: int, validated: int) -> None:
+        """Undo what was logged after these updates, and clear up after a save that was cut off."""
+        loggers.trim(self.folder, {"train": trained, "validation": validated})
+        for name in _MODELS:
+            if (old := self.folder / f".{name}.old").exists() and not (self.folder / name).exists():
+                old.rename(self.folder / name)
+            self._remove(f".{name}.new", f".{name}.old")
+        if trained == 0:
+            self.record.pop("best", None)
+
+    def set_aside(self, name: str) -> None:
+        """Move the models and the metrics into a folder of this name, with a warning."""
+        (aside := self.folder / name).mkdir(exist_ok=True)
+        for each in (*_MODELS, loggers.FOLDER):
+            if (self.folder / each).exists():
+                (self.folder / each).rename(aside / each)
+        self.note(updates=0)
+        message = f"the run's checkpoints are gone, so it starts over; its models are in {aside}"
+        warnings.warn(message, ActPRMWarning, stacklevel=2)
+
+    def close(self) -> Self:
+        """End the loggers. Logging starts them again."""
+        if (logger := self._logger) is not None:
+            self._logger = None
+            logger.close()
+        return self
 
     @property
     def best(self) -> Path:
         """The folder of the best model, or of the final one if none was validated."""
-        for name in ("best", "final"):
+        for name in _MODELS:
             if (self.folder / name).is_dir():
                 return self.folder / name
         raise ActPRMError(f"{self.folder} has no model yet: its first validation saves one")
@@ -100,13 +135,13 @@ class Run:
         settings = ActPRMSettings(**self.record["settings"])
         if settings.examples in BUILT_IN:
             return settings
-        return replace(settings, examples=str(self.folder / _EXAMPLES))
+        return replace(settings, examples=str(self.folder / RUN_EXAMPLES))
 
     def note_tasks(self, lm: LanguageModel, episodes: Iterable[Episode]) -> None:
         """Remember the tasks that the run trains on, and those of the run that its model is of."""
         tasks = {mark for episode in episodes for mark in _marks(episode)}
         tasks.update([] if lm.folder is None else _trained_tasks(lm.folder.parent))
-        write_versioned(self.folder / _TASKS, FORMAT_VERSION, {"trained": sorted(tasks)})
+        write_versioned(self.folder / _TASKS, RUN_FORMAT, {"trained": sorted(tasks)})
 
     def unseen(self, episodes: Iterable[Episode]) -> list[Episode]:
         """The episodes whose tasks were not trained on: by their id, or else by their opening."""
@@ -115,31 +150,30 @@ class Run:
 
     def metrics(self) -> dict[str, list[tuple[int, float]]]:
         """Each metric's updates and values, by a name such as ``"train/loss_actprm"``."""
-        root, curves = self.folder / _METRICS / "scalars", {}
-        for path in sorted(root.rglob("*.csv")):
-            rows = csv.reader(path.read_text().splitlines())
-            name = path.relative_to(root).with_suffix("").as_posix()
-            curves[name] = [(int(update), float(value)) for update, value in rows]
-        return curves
+        return loggers.read(self.folder)
 
     def note(self, **fields: Any) -> None:
         """Add to the record, or replace some of it."""
         self.record |= fields
-        write_versioned(self.folder / _RECORD, FORMAT_VERSION, self.record)
+        write_versioned(self.folder / RUN_RECORD, RUN_FORMAT, self.record)
 
     def log(self, group: str, metrics: dict[str, float], update: int) -> None:
         """Append to the metrics ``group/name``."""
         if self._logger is None:
-            self._logger = CSVLogger(_METRICS, log_dir=str(self.folder))
-        for name, value in metrics.items():
-            self._logger.log_scalar(f"{group}/{name}", value, step=update)
+            self._logger = loggers.Loggers(self.folder, self.record)
+        self._logger.log({f"{group}/{name}": value for name, value in metrics.items()}, update)
 
     def save(self, lm: LanguageModel, name: str, *, critic: Critic | None = None) -> None:
         """Write a model folder. The one that it replaces goes only once it is whole."""
         target, new, old = (self.folder / f for f in (name, f".{name}.new", f".{name}.old"))
-        lm.save(new)
-        if critic is not None:
-            critic.save(new)
+        try:
+            lm.save(new)
+            if critic is not None:
+                critic.save(new)
+        except Exception as error:
+            if "(os error" in str(error):  # As safetensors and tokenizers report a full disk.
+                raise OSError(f"cannot write {target}: {error}") from error
+            raise
         if target.exists():
             target.rename(old)
         new.rename(target)

@@ -2,12 +2,13 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
+from typing import Any
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
-from torchrl_actprm.collectors import make_collector
 from torchrl_actprm.collectors.stock import play
 from torchrl_actprm.data import Episode
 from torchrl_actprm.data.files import PathLike
@@ -17,9 +18,12 @@ from torchrl_actprm.modules import LoggedPolicy
 from torchrl_actprm.objectives import SFTLoss
 from torchrl_actprm.settings import SFTSettings
 from torchrl_actprm.trainers.corpus import Corpus, prepare
-from torchrl_actprm.trainers.monitor import Monitor
+from torchrl_actprm.trainers.job import Job, Loop
+from torchrl_actprm.trainers.monitor import Metrics
 from torchrl_actprm.trainers.optimizer import Optimizer, default_learning_rate
 from torchrl_actprm.trainers.run import Run
+from torchrl_actprm.trainers.session import Session, train
+from torchrl_actprm.trainers.source import Source
 
 
 def _resolved(settings: SFTSettings, lm: LanguageModel, corpus: Corpus) -> SFTSettings:
@@ -66,22 +70,26 @@ def _held_out(
     return {"likelihood_logged": fmean(float(s.mean().exp()) for s in scores), "steps": len(scores)}
 
 
-def _learn(
-    loss: SFTLoss, episodes: Sequence[Episode], settings: SFTSettings, monitor: Monitor
-) -> None:
-    """Collect, loss, step."""
-    env, optimizer = _replay(episodes, settings, None), Optimizer(loss.lm, None, settings)
-    frames = math.ceil(settings.steps_per_update / env.numel()) * env.numel()
-    collector = make_collector(env, LoggedPolicy(), frames_per_batch=frames)
-    try:
-        for batch in collector:
-            scalars = loss.backward(batch).set("grad_norm", optimizer.step())
-            optimizer.decay()
-            monitor.trained({k: float(v) for k, v in scalars.items()} | {"steps": frames})
-            if monitor.finished:
-                break
-    finally:
-        collector.shutdown()
+def _loop(
+    loss: SFTLoss, episodes: Sequence[Episode], settings: SFTSettings, session: Session
+) -> Loop:
+    team = session.team
+    steps = math.ceil(settings.steps_per_update / team.size)
+    env = _replay(episodes, replace(settings, steps_per_update=steps), None)
+    env.shard(team.rank, team.size)
+    frames = math.ceil(steps / env.numel()) * env.numel()
+    source = Source(env, LoggedPolicy(), frames_per_batch=frames)
+    optimizer = Optimizer(loss.lm, None, settings, team)
+
+    def updates(done: int) -> Generator[Metrics, None, None]:
+        """Collect, loss, step."""
+        with source:
+            for batch in source:
+                scalars = optimizer.step(loss.backward(batch), frames)
+                optimizer.decay()
+                yield {name: float(value) for name, value in scalars.items()} | {"steps": frames}
+
+    return Loop(updates=updates, optimizer=optimizer, parts={"source": source})
 
 
 def train_sft(
@@ -90,6 +98,9 @@ def train_sft(
     out: PathLike,
     *,
     settings: SFTSettings | None = None,
+    resume: bool = False,
+    distributed: bool = False,
+    notes: Mapping[str, Any] | None = None,
     progress: bool = False,
 ) -> Run:
     """Train ``lm`` in place to repeat the logs' thoughts and actions, and leave a run folder.
@@ -99,6 +110,10 @@ def train_sft(
         episodes: the logs to learn from. Some of their tasks are held out.
         out: a new or empty folder.
         settings: how to train.
+        resume: go on with the run in ``out``, if there is one. Give the same model, logs and
+            settings as it began with.
+        distributed: learn data-parallel with the other ranks of ``torchrun``.
+        notes: JSON values to keep in the run's record.
         progress: whether to show progress on stderr.
     """
     given = SFTSettings() if settings is None else settings
@@ -110,8 +125,13 @@ def train_sft(
         metrics = _held_out(loss, corpus.held_out, chosen) if corpus.held_out else {}
         return metrics | (corpus.live_metrics(lm, chosen, loss.think) if updates else {})
 
-    run = Run.create(out, chosen, kind="sft", model=lm.describe(), data=corpus.record)
-    run.note_tasks(lm, corpus.train)
-    with Monitor(run, lm, chosen, validate, critic=None, show=progress).watching() as monitor:
-        _learn(loss, corpus.train, chosen, monitor)
-    return run
+    return train(
+        Job(kind="sft", lm=lm, critic=None, settings=chosen, data=corpus.record, validate=validate),
+        partial(_loop, loss, corpus.train, chosen),
+        out,
+        tasks=corpus.train,
+        resume=resume,
+        distributed=distributed,
+        notes=notes,
+        progress=progress,
+    )

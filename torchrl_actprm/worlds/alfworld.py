@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from torchrl_actprm._errors import ActPRMError, check_choice
+from torchrl_actprm._errors import ActPRMError, check_choice, require
 from torchrl_actprm.data.conversation import Conversation, Message
-from torchrl_actprm.worlds.base import ExpertError, Outcome, Split, World, require
+from torchrl_actprm.worlds.base import ExpertError, Outcome, Split, World
 from torchrl_actprm.worlds.game_files import GameFiles
 from torchrl_actprm.worlds.moves import match, say
 
@@ -56,6 +56,7 @@ class ALFWorld(World):
     """A won game pays 1. Every game is loaded into one env, because each new env leaks memory."""
 
     parallel = "processes"
+    replayable = True
     max_turns = 50
 
     def __init__(

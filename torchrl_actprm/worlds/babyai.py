@@ -66,6 +66,7 @@ class BabyAIWorld(World):
     """One BabyAI level. A success pays 1, and invalid actions count towards its time limit."""
 
     parallel = "none"
+    replayable = True
 
     def __init__(self, level: str, *, actions: ActionForm = "commands") -> None:
         if level not in (names := [*level_ids(), *MIXED_LEVELS]):

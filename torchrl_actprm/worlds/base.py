@@ -4,7 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from typing import Any, Literal, SupportsFloat
 
 from torchrl_actprm._errors import ActPRMError
@@ -65,6 +64,8 @@ class World(ABC):
         parallel: where an env runs it by default: ``"threads"``, ``"processes"`` if it computes a
             lot or is not thread-safe, or ``"none"`` if it is too quick to gain from either.
         max_turns: the turn limit of an env that is given none.
+        replayable: whether the task and the actions decide an episode, and taking them again does
+            no harm. A resumed run then replays its episodes in flight, and otherwise drops them.
 
     Examples:
         >>> class Echo(World):
@@ -80,6 +81,7 @@ class World(ABC):
 
     parallel: Parallel = "threads"
     max_turns: int | None = None
+    replayable: bool = False
 
     def tasks(self, split: Split) -> Sequence[str | int] | None:
         """The tasks of a split, if there is a fixed list. Otherwise a task is a seed."""
@@ -104,9 +106,3 @@ class World(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release what the world holds."""
-
-
-def require(extra: str) -> None:
-    """Refuse a world whose library, which has its extra's name, is not installed."""
-    if find_spec(extra) is None:
-        raise ActPRMError(f'{extra} is not installed; run: pip install "torchrl_actprm[{extra}]"')

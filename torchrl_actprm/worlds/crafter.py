@@ -6,9 +6,9 @@ from functools import cache
 from statistics import fmean
 from typing import Any
 
-from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._errors import ActPRMError, require
 from torchrl_actprm.data.conversation import Conversation, Message
-from torchrl_actprm.worlds.base import Outcome, World, require
+from torchrl_actprm.worlds.base import Outcome, World
 from torchrl_actprm.worlds.crafter_expert import OPEN_GAME, Expert
 from torchrl_actprm.worlds.crafter_text import describe, look
 from torchrl_actprm.worlds.moves import ActionForm, Moves
@@ -54,6 +54,7 @@ class CrafterWorld(World):
     """The open game pays Crafter's own reward. A goal pays 1, and ends the episode."""
 
     parallel = "processes"
+    replayable = True
 
     def __init__(self, goal: str | None = None, *, actions: ActionForm = "commands") -> None:
         require("crafter")

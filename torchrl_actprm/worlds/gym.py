@@ -25,6 +25,7 @@ class GymWorld(World):
 
     def __init__(self, env: Any) -> None:
         self._env = env
+        self.replayable = env.has_wrapper_attr("replayable") and env.get_wrapper_attr("replayable")
 
     def reset(self, task: int) -> Conversation:
         observation, info = self._env.reset(seed=task)

@@ -10,9 +10,9 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
-from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._errors import ActPRMError, require
 from torchrl_actprm.data.conversation import Conversation, Message
-from torchrl_actprm.worlds.base import SPLITS, ExpertError, Outcome, Split, World, require
+from torchrl_actprm.worlds.base import SPLITS, ExpertError, Outcome, Split, World
 from torchrl_actprm.worlds.game_files import GameFiles
 from torchrl_actprm.worlds.moves import match, say
 from torchrl_actprm.worlds.textworld_games import CHALLENGES, Challenge
@@ -59,6 +59,7 @@ class TextWorld(World):
     """Points are paid as shares of the game's maximum, so a won game returns 1."""
 
     parallel = "processes"
+    replayable = True
     max_turns = 100
 
     def __init__(self, source: str, *, hints: bool = False, **settings: Any) -> None:

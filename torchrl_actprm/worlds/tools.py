@@ -63,6 +63,7 @@ class ToolWorld(World):
     Args:
         make_task: makes the task of a seed. Make the tools' state in it, so that no two episodes
             share any.
+        replayable: whether a resumed run may call the tools again, to rebuild its episodes.
 
     Examples:
         >>> def task(seed):
@@ -77,8 +78,8 @@ class ToolWorld(World):
 
     max_turns = 30
 
-    def __init__(self, make_task: Callable[[int], ToolTask]) -> None:
-        self._make_task = make_task
+    def __init__(self, make_task: Callable[[int], ToolTask], *, replayable: bool = False) -> None:
+        self._make_task, self.replayable = make_task, replayable
 
     def reset(self, task: int) -> Conversation:
         self._task, self._turn = self._make_task(task), 0

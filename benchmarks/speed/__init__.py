@@ -1,0 +1,1 @@
+"""The workloads and the contenders of ``benchmarks/run.py``."""

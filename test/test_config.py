@@ -1,0 +1,137 @@
+"""Settings from files, resuming from the command line, and the loggers."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import runs
+from torchrl_actprm.trainers import Run
+
+pytestmark = pytest.mark.filterwarnings("ignore:by update")
+TOML = """
+model = "MODEL"
+preset = "nobandit"
+gamma = 0.5
+learning-rate = 1e-2
+updates = 3
+steps_per_update = 2
+max_turns = 2
+num_thoughts = 2
+thought_tokens = 3
+history = 1
+held_out = 0
+lora_rank = 2
+max_episodes = 2
+"""
+YAML = TOML.replace(" = ", ": ")
+
+
+@pytest.fixture
+def logs(actprm):
+    actprm("collect babyai:GoToObj --episodes 3 --out logs.jsonl")
+
+
+@pytest.mark.usefixtures("logs")
+@pytest.mark.parametrize(("name", "text"), [("a.toml", TOML), ("a.yaml", "\ufeff" + YAML)])
+def test_flags_go_on_top_of_a_file_and_a_run_is_its_own_file(actprm, model_folder, name, text):
+    Path(name).write_text(text.replace("MODEL", model_folder))
+    actprm(f"train logs.jsonl --config {name} --out a --gamma 0 --seed 3")
+    first = Run("a")
+    settings = first.settings()
+    assert (settings.mode, settings.gamma, settings.learning_rate) == ("rollouts", 0, 0.01)
+    assert (first.record["model"]["lora_rank"], first.record["data"]["train_episodes"]) == (2, 2)
+    actprm("train logs.jsonl --config a --out b")
+    runs.assert_same_runs(Run("b"), first)
+
+
+@pytest.mark.usefixtures("logs")
+@pytest.mark.parametrize(
+    "line",
+    [
+        "sft logs.jsonl --steps-per-update 2 --eval-steps 2",
+        "train logs.jsonl --preset bandit --steps-per-update 2 --num-thoughts 2 --held-out 0",
+        "rl babyai:GoToObj --turns-per-update 2 --max-turns 3 --eval-episodes 1 --actions tools",
+    ],
+)
+def test_the_commands_resume_with_their_flags_or_without(actprm, model_folder, line):
+    flags = f"--model {model_folder} --updates 3 --num-envs 1 --thought-tokens 2 --history 1"
+    actprm(f"{line} {flags} --out whole")
+    with runs.after_update(1, lambda: os.kill(os.getpid(), signal.SIGINT)):
+        assert "go on from it with --resume" in actprm(
+            f"{line} {flags} --out a --resume", status=130
+        )
+    with runs.after_update(2, lambda: os.kill(os.getpid(), signal.SIGTERM)):
+        actprm(f"{line} {flags} --out a --resume", status=143)
+    bare = " ".join(line.split()[:2])
+    assert "history was 1 and is 2" in actprm(f"{bare} --out a --resume --history 2", status=2)
+    actprm(f"{bare} --out a --resume")
+    runs.assert_same_runs(Run("a"), Run("whole"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.toml", "learning_rat = 1", "no setting 'learning_rat'; did you mean learning_rate?"),
+        ("a.toml", "[train]\nupdates = 1", "no setting 'train'"),
+        ("a.toml", "out = 'elsewhere'", "no setting 'out'"),
+        ("a.toml", "updates = 0", "updates must be at least 1"),
+        ("a.toml", "updates = 1.5", "updates cannot be 1.5"),
+        ("a.toml", "updates = true", "updates cannot be True"),
+        ("a.toml", "calls_only = 'no'", "calls_only cannot be 'no'"),
+        ("a.toml", "lora_rank = -1", "lora_rank must be at least 0"),
+        ("a.toml", "thought_tokens = 0", "thought_tokens must be at least 1"),
+        ("a.toml", "mode = 'bandits'", "mode cannot be 'bandits'"),
+        ("a.toml", "temperature = nan", "temperature must be at least 0"),
+        ("a.toml", "ray = 'local'", "ray needs workers"),
+        ("a.toml", "max_turns = 1\nmax-turns = 2", "max_turns is set twice"),
+        ("a.toml", "updates: 1", "a.toml: cannot read it"),
+        ("a.yaml", "updates: 1\nupdates: 2", "updates is set twice"),
+        ("a.yaml", "- updates", "keys with values"),
+        ("a.yaml", "model: !!python/object/apply:os.getcwd []", "a.yaml: cannot read it"),
+        ("a.ini", "", "must end in .toml"),
+    ],
+)
+def test_a_bad_file_is_refused_before_any_model_loads(actprm, monkeypatch, name, text, cause):
+    monkeypatch.setattr("torchrl_actprm.lm.folders.load", lambda *_: pytest.fail("it loaded"))
+    Path("logs.jsonl").write_text(
+        '{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}'
+    )
+    Path(name).write_text(text)
+    assert cause in actprm(f"train logs.jsonl --out run --config {name}", status=2).splitlines()[-1]
+    assert not Path("run").exists()
+
+
+def test_tensorboard_gets_what_the_files_get(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    run = runs.train("sft", tmp_path, logger="tensorboard")
+    logged = (
+        events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train/loss_sft")
+    )
+    assert {e.step: e.value for e in logged} == pytest.approx(dict(run.metrics()["train/loss_sft"]))
+
+
+def test_wandb_goes_on_with_one_run_after_a_resume(tmp_path, monkeypatch):
+    ids, updates, finished = [], [], []
+
+    def logger(name, *, id, **options):
+        ids.append(id)
+        return SimpleNamespace(
+            log_metrics=lambda metrics, step: updates.extend([step] * ("train/steps" in metrics)),
+            experiment=SimpleNamespace(finish=lambda: finished.append(id)),
+        )
+
+    monkeypatch.setattr("torchrl_actprm.settings.require", lambda extra: None)
+    monkeypatch.setattr("torchrl.record.loggers.WandbLogger", logger)
+    with runs.stopped_after(2):
+        runs.train("sft", tmp_path, logger="wandb")
+    run = runs.train("sft", tmp_path, logger="wandb", resume=True)
+    assert (ids, finished, updates) == ([run.record["id"]] * 2, ids, [1, 2, 3, 4, 5])
+
+
+def test_a_missing_extra_is_named_before_the_logs_are_read(actprm, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    assert "torchrl_actprm[wandb]" in actprm("sft absent --out run --logger wandb", status=2)

@@ -1,0 +1,133 @@
+"""TorchRL's ``RayCollector``, with trainable weights as all that it sends, and a bounded lag."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import ray
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torchrl.collectors import Collector
+from torchrl.collectors.distributed import RayCollector
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.collectors import cluster
+from torchrl_actprm.collectors.lag import leaves_time
+from torchrl_actprm.collectors.weights import language_models, take_up, trainable
+from torchrl_actprm.collectors.workers import own_share
+from torchrl_actprm.envs.base import TextEnv
+from torchrl_actprm.lm.weights import fingerprint
+
+
+class _Worker(Collector):
+    """Ray runs an actor's calls in order, so new weights arrive between two batches."""
+
+    def take(self, weights: list[Tensor], versions: list[int]) -> None:
+        take_up(self.policy, weights, versions)
+
+
+def _start_env(env: cluster.Shipment, index: int, count: int, *, lockstep: bool) -> TextEnv:
+    return own_share(env(), index, count, lockstep=lockstep)
+
+
+def _own_trajectories(index: int, count: int, batch: TensorDictBase) -> TensorDictBase:
+    """Every Ray worker numbers its trajectories from 0."""
+    key = ("collector", "traj_ids")
+    return batch.set(key, batch[key] * count + index) if key in batch.keys(True) else batch
+
+
+class RemoteCollector(RayCollector):
+    """See ``make_collector``. It is synchronous if there is no ``max_lag``."""
+
+    def __init__(
+        self,
+        env: TextEnv,
+        policy: nn.Module,
+        *,
+        address: str,
+        workers: int,
+        max_lag: int | None,
+        postproc: Callable[[TensorDictBase], TensorDictBase],
+        frames_per_batch: int,
+        total_frames: int = -1,
+        **options: Any,
+    ) -> None:
+        self._learner, self._max_lag = policy, max_lag
+        self._sent: object = None
+        self._taking: list[Any] = []
+        stock = ("reset_at_each_iter", "exploration_type", "init_random_frames")
+        outer = {name: options.pop(name) for name in stock if name in options}
+        with ExitStack() as stack, cluster.plain_errors(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The policy is not an nn.Module")  # We send weights.
+            stack.enter_context(cluster.connected(address))
+            stack.callback(self._end_workers)
+            shipped = cluster.Shipment.of(env, workers), cluster.Shipment.of(policy, workers)
+            start = partial(_start_env, shipped[0], count=workers, lockstep=max_lag is None)
+            super().__init__(
+                [partial(start, index) for index in range(workers)],
+                policy_factory=shipped[1],
+                collector_class=_Worker,
+                collector_kwargs=[
+                    options | {"postproc": partial(_own_trajectories, index, workers)}
+                    for index in range(workers)
+                ],
+                remote_configs=cluster.resources(policy, workers),
+                frames_per_batch=frames_per_batch,
+                total_frames=sys.maxsize if total_frames < 0 else total_frames,
+                sync=max_lag is None,
+                update_after_each_batch=True,
+                weight_sync_schemes={},
+                postproc=postproc,
+                **outer,
+            )
+            self._weight_sync_initialized, self._connection = True, stack.pop_all()
+
+    def update_policy_weights_(self, *weights: Any, **options: Any) -> None:
+        """Send the learner's weights, if they have changed. It waits for no worker."""
+        if weights or options:
+            raise ActPRMError("call update_policy_weights_() without arguments")
+        tensors = trainable(self._learner)
+        versions = [lm.version for lm in language_models(self._learner)]
+        if (mark := (versions, fingerprint(tensors) if tensors else [])) != self._sent:
+            self._sent, stored = mark, ray.put([tensor.detach().cpu() for tensor in tensors])
+            self._taking += [w.take.remote(stored, versions) for w in self.remote_collectors]
+        if self._taking:
+            taken, self._taking = ray.wait(self._taking, num_returns=len(self._taking), timeout=0)
+            ray.get(taken)  # For any error.
+
+    def iterator(self) -> Iterator[TensorDictBase]:
+        with cluster.plain_errors():
+            yield from super().iterator()
+
+    def _async_iterator(self) -> Iterator[TensorDictBase]:
+        """The stock one leaves a worker idle while the learner has its batch, and bounds no lag."""
+        self.update_policy_weights_()
+        began = {worker.next.remote(): (0, worker) for worker in self.remote_collectors}
+        number, bound = 0, self._max_lag or 0
+        while self.collected_frames < self.total_frames:
+            starts = [start for start, _ in began.values()]
+            allowed = [
+                call
+                for place, call in enumerate(began)
+                if leaves_time(number, starts[:place] + starts[place + 1 :], bound)
+            ]
+            (call,), _ = ray.wait(allowed)
+            batch, (_, worker) = ray.get(call), began.pop(call)
+            self.update_policy_weights_()
+            began[worker.next.remote()] = number, worker
+            self.collected_frames, number = self.collected_frames + batch.numel(), number + 1
+            yield batch
+        self.shutdown()
+
+    def _end_workers(self) -> None:
+        if getattr(self, "_runtime_lease", None) is not None:
+            super().shutdown()
+
+    def shutdown(self, timeout: float | None = None, shutdown_ray: bool = False) -> None:
+        """End the workers, and a Ray that was started for them."""
+        self._connection.close()
+        if shutdown_ray:
+            ray.shutdown()

@@ -1,0 +1,247 @@
+"""A prefix tree of any size, a segment at a time, with the gradient of a single pass.
+
+A segment is a run of nodes. What later segments read of it (keys, values, last hidden states) waits
+in a bank. Segments run last to first, each forward and backward once: a segment adds to the bank's
+gradients for the nodes that it read, and takes over those of its own nodes, which are then whole.
+So only the banked nodes are computed twice, and not even those if the sampler's cache has them.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import PreTrainedModel
+
+from torchrl_actprm.lm.attention import additive_mask, run_planned
+from torchrl_actprm.lm.cache import PrefixCache
+from torchrl_actprm.lm.tree import PackedTree
+
+_BLOCK = {"cpu": 128, "cuda": 1024}
+
+
+class _Bank:
+    """For each of some nodes, a slot in ``[heads, slots, dim]`` states and in their gradients."""
+
+    def __init__(self, nodes: np.ndarray) -> None:
+        self.nodes = nodes
+        self.states: dict[Hashable, Tensor] = {}
+        self.gradients: dict[Hashable, Tensor] = {}
+
+    def write(self, name: Hashable, slots: Tensor, states: Tensor) -> None:
+        if name not in self.states:
+            self.states[name] = states.new_empty(len(states), len(self.nodes), states.shape[2])
+        self.states[name][:, slots] = states
+
+    def add_gradient(self, name: Hashable, slots: Tensor, gradient: Tensor) -> None:
+        if name not in self.gradients:
+            dtype = torch.promote_types(gradient.dtype, torch.float32)
+            self.gradients[name] = torch.zeros_like(self.states[name], dtype=dtype)
+        self.gradients[name].index_add_(1, slots, gradient.to(self.gradients[name].dtype))
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """Some nodes' states: first from these slots of the bank, then these of a segment's own."""
+
+    bank: _Bank
+    slots: Tensor
+    own: Tensor
+
+    def gather(self, name: Hashable, states: Tensor) -> Tensor:
+        own = states.index_select(1, self.own)
+        if not len(self.slots):
+            return own
+        return torch.cat([self.bank.states[name].index_select(1, self.slots), own], 1)
+
+
+class _Read(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, reading: _Reading, name: Hashable) -> Tensor:
+        ctx.source = reading, name, states.shape
+        return reading.gather(name, states)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        reading, name, shape = ctx.source
+        banked, own = gradient.split([len(reading.slots), len(reading.own)], 1)
+        if len(reading.slots):
+            reading.bank.add_gradient(name, reading.slots, banked)
+        return gradient.new_zeros(shape).index_copy_(1, reading.own, own), None, None
+
+
+class Segment:
+    """One forward pass over some of a tree's nodes, whose other ancestors are in the bank."""
+
+    def __init__(
+        self, model: PreTrainedModel, tree: PackedTree, nodes: np.ndarray, bank: _Bank | None = None
+    ) -> None:
+        self._model, self._tree, self._nodes = model, tree, nodes
+        self._bank = _Bank(nodes[:0]) if bank is None else bank
+        _, own, slots = np.intersect1d(nodes, self._bank.nodes, return_indices=True)
+        self._banked, self._slots = self._tensor(own), self._tensor(slots)
+        self._size = _BLOCK.get(model.device.type, _BLOCK["cuda"])
+        self._blocks: dict[int, list[tuple[_Reading, Tensor]]] = {}
+        self._owed: list[tuple[Tensor, Tensor]] = []
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._model.device)
+
+    def _reading(self, nodes: np.ndarray) -> tuple[_Reading, np.ndarray]:
+        """How to read these nodes, and the order in which they then come."""
+        own = np.isin(nodes, self._nodes)
+        slots = self._tensor(np.searchsorted(self._bank.nodes, nodes[~own]))
+        reading = _Reading(
+            self._bank, slots, self._tensor(np.searchsorted(self._nodes, nodes[own]))
+        )
+        return reading, np.argsort(own, kind="stable")
+
+    def _block(self, queries: np.ndarray, window: int, like: Tensor) -> tuple[_Reading, Tensor]:
+        keys, visible = self._tree.visible(queries, window)
+        reading, order = self._reading(keys)
+        return reading, additive_mask(torch.from_numpy(np.take(visible, order, 1)), like)
+
+    def _settle(self, name: Hashable, states: Tensor) -> None:
+        """Without a graph, fill the bank. With one, note the gradient that later segments left."""
+        if not len(self._slots):
+            return
+        if not torch.is_grad_enabled():
+            self._bank.write(name, self._slots, states.index_select(1, self._banked))
+        elif states.requires_grad and name in self._bank.gradients:
+            gradient = self._bank.gradients[name].index_select(1, self._slots).to(states.dtype)
+            self._owed.append((states.index_select(1, self._banked), gradient))
+
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int
+    ) -> Tensor:
+        if window not in self._blocks:
+            starts = range(0, len(self._nodes), self._size)
+            blocks = (self._nodes[start : start + self._size] for start in starts)
+            self._blocks[window] = [self._block(block, window, q) for block in blocks]
+        sources = {(layer, "keys"): k, (layer, "values"): v}
+        for name, states in sources.items():
+            self._settle(name, states)
+        # Key heads become the batch, so that grouped queries share them without a copy.
+        queries = q.unflatten(0, (len(k), -1)).split(self._size, dim=2)
+        outputs = [
+            _attention(query, sources, reading, mask, scale).permute(2, 0, 1, 3)
+            for query, (reading, mask) in zip(queries, self._blocks[window], strict=True)
+        ]
+        return torch.cat(outputs).flatten(1, 2)
+
+    def forward(self) -> Tensor:
+        """The last hidden states of its nodes."""
+        tree, nodes = self._tree, self._nodes
+        self._hidden = run_planned(self._model, self, tree.tokens[nodes], tree.positions[nodes])
+        self._settle("hidden", self._hidden[None])
+        return self._hidden
+
+    def hidden(self, nodes: np.ndarray) -> Tensor:
+        """The last hidden states of distinct nodes, which may be banked ones."""
+        reading, order = self._reading(nodes)
+        return _Read.apply(self._hidden[None], reading, "hidden")[0, np.argsort(order)]
+
+    def backward(self, loss: Tensor | None) -> None:
+        """Backpropagate its own loss together with what later segments left."""
+        roots = self._owed + ([] if loss is None else [(loss, torch.ones_like(loss))])
+        self._owed = []
+        del self._hidden
+        if roots:
+            torch.autograd.backward(*zip(*roots, strict=True))
+
+
+def _attention(
+    query: Tensor,
+    sources: dict[Any, Tensor],
+    reading: _Reading,
+    mask: Tensor,
+    scale: float | None,
+) -> Tensor:
+    def spread(states: Tensor) -> Tensor:
+        return states[:, None].expand(-1, query.shape[1], -1, -1)
+
+    read = {name: spread(_Read.apply(states, reading, name)) for name, states in sources.items()}
+    if not (len(reading.slots) and torch.is_grad_enabled()):
+        return scaled_dot_product_attention(query, *read.values(), mask, scale=scale)
+    # Each block of each layer would keep a copy of the long past. The backward pass reads it anew.
+    names = {id(states): name for name, states in read.items()}
+    own = {name: states.detach() for name, states in sources.items()}
+
+    def pack(saved: Tensor) -> Any:
+        return names.get(id(saved)) or saved.detach()
+
+    def unpack(packed: Any) -> Tensor:
+        return packed if isinstance(packed, Tensor) else spread(reading.gather(packed, own[packed]))
+
+    with saved_tensors_hooks(pack, unpack):
+        return scaled_dot_product_attention(query, *read.values(), mask, scale=scale)
+
+
+def _banked(tree: PackedTree, cuts: Sequence[int], read: Sequence[int] = ()) -> np.ndarray:
+    """The ancestors of each segment's first node, and the ``read`` nodes with theirs."""
+    wanted = np.union1d(np.asarray(read, dtype=np.int64), tree.parents[cuts[1:-1]])
+    return tree.with_ancestors(wanted[wanted >= 0])
+
+
+@torch.no_grad()
+def hidden_states(model: PreTrainedModel, tree: PackedTree, budget: int) -> Tensor:
+    """The last hidden state of every node."""
+    cuts = tree.cuts(budget)
+    bank = _Bank(_banked(tree, cuts))
+    return torch.cat([Segment(model, tree, np.arange(*s), bank).forward() for s in pairwise(cuts)])
+
+
+class Sweep:
+    """The segments of a tree, for losses that each read the hidden states of some of its nodes.
+
+    Args:
+        model: runs it.
+        tree: the tokens.
+        reads: for each loss, its nodes.
+        budget: the most nodes in a segment.
+    """
+
+    def __init__(
+        self, model: PreTrainedModel, tree: PackedTree, reads: Sequence[np.ndarray], budget: int
+    ) -> None:
+        self._model, self._tree, self._budget = model, tree, budget
+        self._cuts = cuts = tree.cuts(budget)
+        # A loss belongs to the segment of its last node, and reads any earlier ones from the bank.
+        self._homes = np.searchsorted(cuts, [nodes.max() for nodes in reads], side="right") - 1
+        earlier = [nodes[nodes < cuts[h]] for nodes, h in zip(reads, self._homes, strict=True)]
+        self._bank = _Bank(_banked(tree, cuts, np.concatenate(earlier).tolist()))
+        self._missing = np.ones(len(self._bank.nodes), dtype=bool)
+
+    def borrow(self, cache: PrefixCache) -> None:
+        """Bank whatever a cache of the same weights holds already."""
+        tree, nodes = self._tree, self._bank.nodes
+        places = cache.find(
+            nodes.tolist(), tree.parents[nodes].tolist(), tree.tokens[nodes].tolist()
+        )
+        slots = [slot for slot, place in enumerate(places) if place and self._missing[slot]]
+        if slots:
+            target = torch.tensor(slots, device=self._model.device)
+            for name, states in cache.read([place for s in slots if (place := places[s])]):
+                self._bank.write(name, target, states.transpose(0, 1))
+            self._missing[slots] = False
+
+    def segments(
+        self, precision: Callable[[], AbstractContextManager[object]]
+    ) -> Iterator[tuple[list[int], Segment]]:
+        """Each segment after its forward pass, with its losses. Call ``backward`` on every one."""
+        missing = self._bank.nodes[self._missing]
+        for start in range(0, len(missing), self._budget):
+            nodes = missing[start : start + self._budget]
+            with torch.no_grad(), precision():
+                Segment(self._model, self._tree, nodes, self._bank).forward()
+        for index, ends in reversed(list(enumerate(pairwise(self._cuts)))):
+            segment = Segment(self._model, self._tree, np.arange(*ends), self._bank)
+            with precision():
+                segment.forward()
+            yield np.flatnonzero(self._homes == index).tolist(), segment

@@ -1,0 +1,73 @@
+"""TorchRL's own LLM wrappers as policies for our envs."""
+
+from collections import defaultdict
+
+from tensordict import TensorDict, TensorDictBase, lazy_stack
+from tensordict.nn import TensorDictModuleBase
+from torchrl.data.llm import History
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.data.conversation import Conversation, Episode
+from torchrl_actprm.data.reply import Reply
+from torchrl_actprm.data.traces import inline_messages, read_inline_reply
+from torchrl_actprm.modules import common
+
+
+def _history(state: Conversation) -> History:
+    records = inline_messages(Episode(state.messages, tools=state.tools))
+    return lazy_stack([History(role=r["role"], content=r["content"]) for r in records])
+
+
+class HistoryPolicy(TensorDictModuleBase):
+    """Lets a ``History``-based wrapper (transformers, vLLM, SGLang) play, for evaluation and logs.
+
+    It turns each ``observation`` into a ``("history", "prompt")``, with thoughts, tools and calls
+    as text, and the response into an ``action``. The replies hold no token ids, so only cloning
+    can train on them. The wrapper is called once for each length of history in the batch, since it
+    fails on a mixed one, and never for an idle row.
+
+    Args:
+        wrapper: with ``input_mode="history"`` and ``generate=True``.
+
+    Examples:
+        >>> from torchrl.modules.llm import TransformersWrapper
+        >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> tokenizer = lm.chat.tokenizer
+        >>> tokenizer.pad_token = tokenizer.convert_ids_to_tokens(0)  # Not the end of a turn.
+        >>> wrapper = TransformersWrapper(
+        ...     lm.model,
+        ...     tokenizer=tokenizer,
+        ...     chat_template_name="chatml_format",
+        ...     generate_kwargs={"max_new_tokens": 4},
+        ... )
+        >>> evaluate(BabyAIEnv(max_turns=2, max_episodes=1), HistoryPolicy(wrapper)).episodes
+        1
+    """
+
+    def __init__(self, wrapper: TensorDictModuleBase) -> None:
+        super().__init__()
+        if getattr(wrapper, "input_mode", None) != "history" or not wrapper.generate:
+            raise ActPRMError('the wrapper needs input_mode="history" and generate=True')
+        if getattr(wrapper, "num_samples", None) is not None:
+            raise ActPRMError("a turn takes one reply; leave out the wrapper's num_samples")
+        self.in_keys, self.out_keys = ["observation"], ["action", "action_log_prob"]
+        self.wrapper = wrapper
+
+    def _text(self, response: History) -> str:
+        text = response[0].content
+        return text.partition(self.wrapper.tokenizer.eos_token)[0]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        by_length: defaultdict[int, dict[int, History]] = defaultdict(dict)
+        for row, state in common.states_in_play(tensordict).items():
+            history = _history(state)
+            by_length[len(history)][row] = history
+        replies = {}
+        for histories in by_length.values():
+            asked = TensorDict(batch_size=[len(histories)])
+            asked[self.wrapper.input_key] = lazy_stack(list(histories.values()))
+            responses = self.wrapper(asked)[self.wrapper.history_key].response
+            for row, response in zip(histories, responses.unbind(0), strict=True):
+                replies[row] = Reply(read_inline_reply(self._text(response)))
+        common.set_replies(tensordict, replies)
+        return tensordict

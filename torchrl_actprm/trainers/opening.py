@@ -1,0 +1,113 @@
+"""Taking hold of a run folder: for one process, and only for the job that it was begun with."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.data.files import RUN_LOCK, RUN_RECORD, check_new_run
+from torchrl_actprm.lm import weights
+from torchrl_actprm.trainers import checkpoints
+from torchrl_actprm.trainers.job import Job, Standing
+from torchrl_actprm.trainers.run import Run
+
+Record = dict[str, Any]
+# The weights do not depend on these. Worked examples count as data, wherever their file lies.
+_FREE = {"time_limit", "save_every", "eval_every", "patience", "logger", "ray", "examples"}
+
+
+def digest(values: Iterable[object]) -> str:
+    """Of JSON values."""
+    total = hashlib.sha256()
+    for value in values:
+        total.update(json.dumps(value, sort_keys=True, default=str).encode())
+    return total.hexdigest()
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The system frees the lock when a process dies, however it does."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / RUN_LOCK).acquire(blocking=False)
+    except Timeout as error:
+        raise ActPRMError(f"another process is training in {folder}; stop it first") from error
+    with held:
+        try:
+            yield
+        finally:
+            if [path.name for path in folder.iterdir()] == [RUN_LOCK]:
+                (folder / RUN_LOCK).unlink(missing_ok=True)
+
+
+def describe(job: Job, **more: Any) -> Record:
+    """What a run's record says of its job."""
+    frozen = (p for p in job.lm.model.parameters() if not p.requires_grad and p.ndim == 2)
+    samples = [matrix[0].bfloat16().contiguous() for matrix in frozen]  # Alike in any precision.
+    shapes = [list(parameter.shape) for parameter in job.lm.trainable_parameters()]
+    marks = digest([shapes, weights.fingerprint(samples) if samples else []])
+    record = {"kind": job.kind, "model": job.lm.describe(), "weights": marks, "data": job.data}
+    return record | more | {"settings": asdict(job.settings)}
+
+
+def _identity(record: Record) -> Record:
+    model = record["model"]
+    return (
+        {"command": record["kind"], "ranks": record["ranks"]}
+        | {"model": model["base"], "lora_rank": model["lora_rank"], "weights": record["weights"]}
+        | model["context"]
+        | record["data"]
+        | {name: value for name, value in record["settings"].items() if name not in _FREE}
+    )
+
+
+def differences(was: Record, now: Record) -> str:
+    """What sets two jobs apart, in words. Empty if nothing does."""
+    before, after = (_identity(json.loads(json.dumps(record))) for record in (was, now))
+    # A setting that an earlier release lacked has the default that keeps that release's behaviour.
+    names = [name for name in after if name in before and before[name] != after[name]]
+    names = ["command"] if "command" in names else names
+    said = {"digest": "the data differ", "weights": "the model's weights differ"}
+    return "; ".join(said.get(n, f"{n} was {before[n]!r} and is {after[n]!r}") for n in names)
+
+
+def _reopen(out: Path, record: Record) -> tuple[Run, checkpoints.State | None]:
+    run = Run(out)
+    if "ranks" not in run.record:
+        raise ActPRMError(f"{out} was made without checkpoints; begin a new run with --from {out}")
+    if difference := differences(run.record, record):
+        raise ActPRMError(f"cannot resume {out}: {difference}; give the same, or a new --out")
+    state, resumes = checkpoints.load(out), run.record.get("resumes", 0) + 1
+    if state is None and run.record.get("finished"):
+        raise ActPRMError(f"{out} has finished, and has no checkpoint left; name a new --out")
+    if state is None and run.record.get("updates"):
+        run.set_aside(f"before-resume-{resumes}")
+    standing = Standing() if state is None else Standing(**state["standing"])
+    run.rewind(standing.update, standing.validated)
+    changed = {key: record[key] for key in ("settings", "model", "notes")}
+    run.note(resumes=resumes, finished=False, **changed)
+    return run, state
+
+
+@contextmanager
+def opened(
+    out: Path, job: Job, record: Record, *, resume: bool
+) -> Iterator[tuple[Run, checkpoints.State | None]]:
+    """A new run, or the one in ``out`` with the checkpoint to go on from, locked meanwhile."""
+    if not (resume and (out / RUN_RECORD).is_file()):
+        check_new_run(out)  # Before the lock, which would litter a stranger's folder.
+    with _locked(out):
+        if resume and (out / RUN_RECORD).is_file():
+            run, state = _reopen(out, record)
+        else:
+            fields = {key: value for key, value in record.items() if key != "settings"}
+            run, state = Run.create(out, job.settings, id=uuid.uuid4().hex, **fields), None
+        with closing(run):
+            yield run, state

@@ -1,0 +1,234 @@
+"""Runs a training loop so that it survives: it validates, checkpoints, stops and resumes.
+
+After each update the loop's light state is noted. Until the optimizer next moves, that note and the
+live weights make a whole checkpoint. So a signal or a fault saves at once, without waiting.
+"""
+
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from copy import deepcopy
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torchrl.checkpoint import GlobalRNGState
+
+from torchrl_actprm._errors import ActPRMError, ActPRMWarning
+from torchrl_actprm._progress import note, progress_bar
+from torchrl_actprm.data import Episode
+from torchrl_actprm.data.files import PathLike
+from torchrl_actprm.settings import check_extras
+from torchrl_actprm.trainers import checkpoints, opening
+from torchrl_actprm.trainers.guards import CollapseCheck
+from torchrl_actprm.trainers.job import Job, Loop, Standing, added, counts
+from torchrl_actprm.trainers.monitor import Metrics, Monitor, competes
+from torchrl_actprm.trainers.packing import pack, unpack
+from torchrl_actprm.trainers.run import Run
+from torchrl_actprm.trainers.signals import Stop
+from torchrl_actprm.trainers.team import Team, joined
+
+
+class Session:
+    """One process's part in a run. Only the first rank has a monitor, and writes.
+
+    Attributes:
+        team: the ranks.
+        attempt: how many times the run has been resumed.
+    """
+
+    def __init__(
+        self, job: Job, team: Team, monitor: Monitor | None, *, attempt: int, show: bool
+    ) -> None:
+        self._job, self.team, self._monitor, self.attempt = job, team, monitor, attempt
+        self._show, self._out_of_time = show and monitor is not None, False
+        self._standing, self._start, self._counted = Standing(), time.monotonic(), counts(job.lm)
+        self._noted: dict[str, Any] = {}
+        self._saved: int | None = None
+        self._stop = Stop(safe=lambda: not self._loop.optimizer.moved)
+
+    def run(self, make_loop: Callable[["Session"], Loop], state: checkpoints.State | None) -> Run:
+        """Train to the end, from a checkpoint's ``state``, which is used up."""
+        with self._stop, ExitStack() as running:
+            try:
+                self._loop = make_loop(self)
+                self._restore(state)
+                self._learn(running.enter_context(closing(self._loop.updates(self._saved or 0))))
+            except BaseException as error:
+                self._rescue(error)
+                raise
+        return self.team.first(lambda: cast(Monitor, self._monitor).run.close())
+
+    def _learn(self, updates: Iterator[Metrics]) -> None:
+        settings, standing = self._job.settings, self._standing
+        check_collapse = CollapseCheck()
+        self._between_updates()
+        limit = settings.time_limit
+        left = None if limit is None else limit - (time.monotonic() - self._start)
+        total = cast(int, settings.updates) - standing.update
+        with progress_bar("Training", total, show=self._show, time_limit=left) as advance:
+            while not self._finished:
+                with self._stop.allowed():
+                    metrics = next(updates)
+                standing.update += 1
+                metrics = self.team.combine_metrics(metrics) | self._costs()
+                if self._monitor is not None:
+                    self._monitor.run.log("train", metrics, standing.update)
+                    check_collapse(standing.update, metrics)
+                advance(1)
+                late = limit is not None and time.monotonic() - self._start >= limit
+                self._out_of_time = any(self.team.gather(late))
+                self._between_updates()
+
+    @property
+    def _stalled(self) -> bool:
+        patience = self._job.settings.patience
+        return patience is not None and self._standing.stale >= patience
+
+    @property
+    def _finished(self) -> bool:
+        done = self._standing.update == self._job.settings.updates
+        return done or self._out_of_time or self._stalled
+
+    def _costs(self) -> Metrics:
+        """Bring the run's usage up to date, with that of all the ranks."""
+        standing, now = self._standing, counts(self._job.lm)
+        for more in self.team.gather(added(now, self._counted, -1)):
+            standing.usage = added(standing.usage, more)
+        self._counted = now
+        standing.seconds = self._earlier_seconds + time.monotonic() - self._start
+        phases = [standing.usage[phase] for phase in self._job.lm.tokens]
+        totals = {f"tokens_{k}": sum(each[k] for each in phases) for k in ("computed", "unshared")}
+        return totals | {"seconds": standing.seconds}
+
+    def _between_updates(self) -> None:
+        settings, standing = self._job.settings, self._standing
+        self._take_note()
+        scheduled = standing.update % settings.eval_every == 0
+        if validating := standing.validated < standing.update and (scheduled or self._finished):
+            metrics = self.team.first(self._validate)
+            standing.validated = standing.update
+            if scheduled and competes(standing.update, metrics):
+                standing.judge(metrics)
+            self._costs()
+            self._take_note()
+        every = settings.save_every
+        due = validating or (standing.update % every == 0 and standing.update != self._saved)
+        if self._monitor is not None and standing.update:
+            if due:
+                self._checkpoint()
+            if validating or self._finished:
+                self._save_final(finished=self._finished)
+            if self._stalled and self._show:
+                note(f"Stopping early: {standing.stale} validations in a row were no better.")
+        self._job.lm.forget()  # A resumed run has no cache either, and so rounds alike.
+
+    def _validate(self) -> Metrics:
+        with self._stop.allowed():
+            metrics = self._job.validate(self._standing.update)
+        cast(Monitor, self._monitor).validated(self._standing.update, metrics)
+        return metrics
+
+    def _take_note(self) -> None:
+        parts = {name: part.state_dict() for name, part in self._loop.parts.items()}
+        own = {"parts": parts, "random": GlobalRNGState().state_dict()}
+        ranks = self.team.gather(own | {"version": self._job.lm.version})
+        self._noted = {"standing": asdict(self._standing), "ranks": ranks}
+        self._loop.optimizer.moved = False
+
+    def _weights(self) -> list[torch.Tensor]:
+        return [
+            weight.detach() for weight in (*self._loop.optimizer.parameters, *self._loop.constants)
+        ]
+
+    def _checkpoint(self) -> None:
+        assert self._monitor is not None
+        heavy = {"weights": self._weights(), "optimizer": self._loop.optimizer.state_dict()}
+        checkpoints.save(self._monitor.run.folder, self._standing.update, pack(self._noted | heavy))
+        self._saved = self._standing.update
+
+    def _save_final(self, *, finished: bool) -> None:
+        standing, usage = self._standing, deepcopy(self._standing.usage)
+        cast(Monitor, self._monitor).save_final(
+            updates=standing.update,
+            finished=finished,
+            stopped_early=self._stalled,
+            seconds=standing.seconds,
+            context=usage.pop("context"),
+            tokens=usage,
+        )
+
+    def _restore(self, state: checkpoints.State | None) -> None:
+        if state is None:
+            self.team.copy_first(self._weights())
+        else:
+            for weight, saved in zip(self._weights(), state["weights"], strict=True):
+                weight.copy_(saved)
+            self._loop.optimizer.load_state_dict(state["optimizer"])
+            own = unpack(state["ranks"][self.team.rank])
+            for name in self._loop.parts.keys() & own["parts"].keys():
+                self._loop.parts[name].load_state_dict(own["parts"][name])
+            if len(own["random"].get("torch_cuda", ())) != torch.cuda.device_count():
+                own["random"].pop("torch_cuda", None)  # They are another machine's.
+            GlobalRNGState().load_state_dict(own["random"])
+            self._job.lm.version, self._standing = own["version"], Standing(**state["standing"])
+            self._saved = self._standing.update
+            state.clear()  # Or a second copy of the weights would stay for the whole run.
+            if self._show:
+                note(f"Going on from update {self._saved}.")
+        self._earlier_seconds = self._standing.seconds
+
+    def _rescue(self, error: BaseException) -> None:
+        """Save what is whole, and say where the run can go on from."""
+        if self._monitor is None:
+            return
+        if self._standing.update == 0:
+            # A world that may have been acted in must get other tasks at the next attempt.
+            acted = self._standing.validated == 0 and not self._loop.repeatable
+            if self.attempt == 0 and (isinstance(error, Exception) or not acted):
+                self._monitor.run.discard()
+            return
+        try:
+            if not self._loop.optimizer.moved:
+                if self._saved != self._standing.update:
+                    self._checkpoint()
+                self._save_final(finished=False)
+        except OSError as failure:
+            warnings.warn(f"could not save the run: {failure}", ActPRMWarning, stacklevel=2)
+        where = f"The checkpoint of update {self._saved} is whole; go on from it with --resume."
+        error.add_note(text := "There is no checkpoint yet." if self._saved is None else where)
+        if self._show and not isinstance(error, Exception):
+            note(f"Stopped. {text}")
+
+
+def train(
+    job: Job,
+    make_loop: Callable[[Session], Loop],
+    out: PathLike,
+    *,
+    tasks: Sequence[Episode] = (),
+    resume: bool,
+    distributed: bool = False,
+    notes: Mapping[str, Any] | None,
+    progress: bool,
+) -> Run:
+    """Carry out a job in the folder ``out``. ``tasks`` are the logs that it trains on."""
+    check_extras(job.settings)
+    with joined(job.lm.model.device, distributed=distributed) as team, ExitStack() as held:
+        record = opening.describe(job, ranks=team.size, notes=dict(notes or {}))
+        for other in team.gather(record):
+            if difference := opening.differences(record, other):
+                raise ActPRMError(f"the ranks were given different jobs: {difference}")
+        monitors = []
+
+        def take() -> tuple[int, checkpoints.State | None]:
+            run, state = held.enter_context(opening.opened(Path(out), job, record, resume=resume))
+            run.note_tasks(job.lm, tasks)
+            monitors.append(Monitor(run, job.lm, job.critic, show=progress))
+            return run.record.get("resumes", 0), state
+
+        attempt, state = team.first(take)
+        session = Session(job, team, next(iter(monitors), None), attempt=attempt, show=progress)
+        return session.run(make_loop, state)

@@ -1,0 +1,97 @@
+"""The processes that learn together, under torch.distributed. A lone process is a team of one."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torchrl_actprm._errors import ActPRMError
+
+T = TypeVar("T")
+_PATIENCE = timedelta(hours=12)  # The others wait while the first validates.
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+
+    def gather(self, value: T) -> list[T]:
+        """Everyone's value, by rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def first(self, work: Callable[[], T]) -> T:
+        """The first rank does the work. All get its result, or its refusal."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome = [work()]
+            except ActPRMError as error:
+                outcome = [error]
+            except BaseException:
+                with suppress(RuntimeError):  # The others may have gone first.
+                    dist.broadcast_object_list([ActPRMError("the first rank has stopped")], src=0)
+                raise
+        dist.broadcast_object_list(outcome, src=0)
+        if isinstance(outcome[0], ActPRMError):
+            raise outcome[0]
+        return outcome[0]
+
+    def copy_first(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors if self.size > 1 else ():
+            dist.broadcast(tensor.detach(), src=0)
+
+    def combine_gradients(self, parameters: Sequence[Tensor], steps: int) -> None:
+        """From each rank's mean over its own ``steps`` to the mean over everyone's."""
+        if self.size == 1:
+            return
+        reports = self.gather((steps, [p.grad is not None for p in parameters]))
+        share, pending = steps / sum(count for count, _ in reports), []
+        for index, parameter in enumerate(parameters):
+            if any(has_gradient[index] for _, has_gradient in reports):
+                own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                parameter.grad = own.mul_(share)
+                pending.append(dist.all_reduce(own, async_op=True))
+        for reduction in pending:
+            reduction.wait()
+
+    def combine_metrics(self, own: dict[str, float]) -> dict[str, float]:
+        """The steps add up, and weigh the means of the rest."""
+        if self.size == 1:
+            return own
+        everyone, combined = self.gather(own), {}
+        for name in dict.fromkeys(name for metrics in everyone for name in metrics):
+            have = [metrics for metrics in everyone if name in metrics]
+            mean = sum(m[name] * m["steps"] for m in have) / sum(m["steps"] for m in have)
+            combined[name] = sum(m[name] for m in have) if name == "steps" else mean
+        return combined
+
+
+@contextmanager
+def joined(device: torch.device, *, distributed: bool) -> Iterator[Team]:
+    """The team of the process group, which is set up from ``torchrun``'s variables if need be."""
+    if not distributed:
+        yield Team()
+        return
+    if own := not dist.is_initialized():
+        if "RANK" not in os.environ:
+            raise ActPRMError("distributed needs a process group; start the program with torchrun")
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    try:
+        yield Team(dist.get_rank(), dist.get_world_size())
+    finally:
+        if own:
+            dist.destroy_process_group()
