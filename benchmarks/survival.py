@@ -56,6 +56,10 @@ def saving(run: Path) -> bool:
     return any(any(run.glob(pattern)) for pattern in _SAVES)
 
 
+def attempts(run: Path) -> int:
+    return 1 + Run(run).record.get("resumes", 0) if (run / "run.json").exists() else 0
+
+
 def outcome(run: Path) -> tuple[dict, dict]:
     weights = {p.relative_to(run): p.read_bytes() for p in run.glob("[bf]*/*.safetensors")}
     curves = Run(run).metrics()
@@ -65,14 +69,16 @@ def outcome(run: Path) -> tuple[dict, dict]:
 def kills(name: str, options: argparse.Namespace) -> None:
     updates, rng = options.updates or 60, random.Random(options.seed)
     line = f"{_LINES[name]} {_COMMON} --updates {updates} --save-every 2 --eval-every 5 --resume"
-    began = time.monotonic()
     finish(start(f"{line} --out {name}"))
-    seconds, wanted = time.monotonic() - began, outcome(Path(name))
+    seconds, wanted = Run(name).record["seconds"], outcome(Path(name))
     killed = in_save = finished = 0
     while True:
-        process = start(f"{line} --out {(run := Path(f'{name}-{finished}'))}")
+        run = Path(f"{name}-{finished}")
+        before, process = attempts(run), start(f"{line} --out {run}")
         if killed < options.kills:
-            process.join(rng.uniform(0, min(0.5, 2.5 / options.kills) * seconds))
+            while process.is_alive() and attempts(run) == before:  # It is still loading.
+                time.sleep(0.002)
+            process.join(rng.uniform(0, min(0.5, 2 / options.kills) * seconds))
             while killed % 2 and process.is_alive() and not saving(run):
                 time.sleep(0.001)
             process.kill()

@@ -62,7 +62,11 @@ def _of_run(path: Path, command: str) -> Given:
 def _read(path: Path, command: str) -> Given:
     if path.is_dir() or path.name == RUN_RECORD:
         return _of_run(path / RUN_RECORD if path.is_dir() else path, command)
-    parsers = {".toml": tomllib.loads, ".yaml": _yaml, ".yml": _yaml}
+    parsers: dict[str, Callable[[str], Any]] = {
+        ".toml": tomllib.loads,
+        ".yaml": _yaml,
+        ".yml": _yaml,
+    }
     if (parse := parsers.get(path.suffix.lower())) is None:
         raise ActPRMError(f"{path} must end in .toml, .yaml or .yml, or be a run's folder")
     try:

@@ -42,6 +42,8 @@ def _own_trajectories(index: int, count: int, batch: TensorDictBase) -> TensorDi
 class RemoteCollector(RayCollector):
     """See ``make_collector``. It is synchronous if there is no ``max_lag``."""
 
+    collected_frames: int
+
     def __init__(
         self,
         env: TextEnv,

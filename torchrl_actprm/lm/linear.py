@@ -14,10 +14,8 @@ _SMALLEST = 2**16  # For fewer weights, the call costs more than it saves.
 
 
 def available() -> bool:
-    backends = torch.backends
-    return (
-        backends.mkl.is_available() and backends.mkldnn.is_available() and backends.mkldnn.enabled
-    )
+    built = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return built and bool(torch.backends.mkldnn.enabled)
 
 
 def _served(tensor: Tensor) -> bool:

@@ -153,7 +153,7 @@ class Segment:
         self._owed = []
         del self._hidden
         if roots:
-            torch.autograd.backward(*zip(*roots, strict=True))
+            torch.autograd.backward([root for root, _ in roots], [slope for _, slope in roots])
 
 
 def _attention(
@@ -167,8 +167,9 @@ def _attention(
         return states[:, None].expand(-1, query.shape[1], -1, -1)
 
     read = {name: spread(_Read.apply(states, reading, name)) for name, states in sources.items()}
+    key, value = read.values()
     if not (len(reading.slots) and torch.is_grad_enabled()):
-        return scaled_dot_product_attention(query, *read.values(), mask, scale=scale)
+        return scaled_dot_product_attention(query, key, value, mask, scale=scale)
     # Each block of each layer would keep a copy of the long past. The backward pass reads it anew.
     names = {id(states): name for name, states in read.items()}
     own = {name: states.detach() for name, states in sources.items()}
@@ -180,7 +181,7 @@ def _attention(
         return packed if isinstance(packed, Tensor) else spread(reading.gather(packed, own[packed]))
 
     with saved_tensors_hooks(pack, unpack):
-        return scaled_dot_product_attention(query, *read.values(), mask, scale=scale)
+        return scaled_dot_product_attention(query, key, value, mask, scale=scale)
 
 
 def _banked(tree: PackedTree, cuts: Sequence[int], read: Sequence[int] = ()) -> np.ndarray:

@@ -13,9 +13,17 @@ from torchrl_actprm.data.traces import inline_messages, read_inline_reply
 from torchrl_actprm.modules import common
 
 
+class _Prompt(History):
+    def extend(self, history: History, *, inplace: bool = True, dim: int = 0) -> History:
+        """The stock one fails where only some of the messages hold a call."""
+        if inplace:
+            return super().extend(history, dim=dim)
+        return lazy_stack([*self.unbind(dim), *history.unbind(dim)], dim)
+
+
 def _history(state: Conversation) -> History:
     records = inline_messages(Episode(state.messages, tools=state.tools))
-    return lazy_stack([History(role=r["role"], content=r["content"]) for r in records])
+    return lazy_stack([_Prompt(role=r["role"], content=r["content"]) for r in records])
 
 
 class HistoryPolicy(TensorDictModuleBase):
@@ -23,8 +31,8 @@ class HistoryPolicy(TensorDictModuleBase):
 
     It turns each ``observation`` into a ``("history", "prompt")``, with thoughts, tools and calls
     as text, and the response into an ``action``. The replies hold no token ids, so only cloning
-    can train on them. The wrapper is called once for each length of history in the batch, since it
-    fails on a mixed one, and never for an idle row.
+    can train on them. The wrapper fails on a batch whose histories differ in length, or in which
+    only some replies are calls. So it gets each length, and each row with tools, by itself.
 
     Args:
         wrapper: with ``input_mode="history"`` and ``generate=True``.
@@ -58,12 +66,12 @@ class HistoryPolicy(TensorDictModuleBase):
         return text.partition(self.wrapper.tokenizer.eos_token)[0]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        by_length: defaultdict[int, dict[int, History]] = defaultdict(dict)
+        batches: defaultdict[tuple[int, int], dict[int, History]] = defaultdict(dict)
         for row, state in common.states_in_play(tensordict).items():
             history = _history(state)
-            by_length[len(history)][row] = history
+            batches[len(history), row if state.tools else -1][row] = history
         replies = {}
-        for histories in by_length.values():
+        for histories in batches.values():
             asked = TensorDict(batch_size=[len(histories)])
             asked[self.wrapper.input_key] = lazy_stack(list(histories.values()))
             responses = self.wrapper(asked)[self.wrapper.history_key].response

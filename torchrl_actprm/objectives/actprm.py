@@ -35,7 +35,8 @@ class _Term:
 
     @property
     def spans(self) -> list[Span]:
-        return [self.span, *filter(None, [self.rescoring, self.value and self.value.span])]
+        valued = None if self.value is None else self.value.span
+        return [span for span in (self.span, self.rescoring, valued) if span is not None]
 
 
 @dataclass(frozen=True)
