@@ -204,7 +204,7 @@ def test_no_ratio_applies_where_a_long_action_shortened_the_prompt():
 
 
 @pytest.mark.parametrize(
-    ("tree_tokens", "share"), [(1, True), (200, True), (10**6, True), (1, False)]
+    ("tree_tokens", "share"), [(7, True), (200, True), (10**6, True), (1, False)]
 )
 def test_microbatches_leave_the_gradient_unchanged(lm, tree_tokens, share):
     batch = bandit_batch(lm, "centered")

@@ -164,7 +164,7 @@ def test_a_wrong_name(name, cause):
 
 @pytest.mark.parametrize("name", ["textworld:cooking", "alfworld:data", "crafter"])
 def test_a_missing_extra_gets_an_install_hint(name, actprm, monkeypatch):
-    monkeypatch.setattr("torchrl_actprm.worlds.base.find_spec", lambda name: None)
+    monkeypatch.setattr("torchrl_actprm._errors.find_spec", lambda name: None)
     (line,) = actprm(f"eval {name} --random", status=2).splitlines()
     assert line.endswith(f'pip install "torchrl_actprm[{name.partition(":")[0]}]"')
 
