@@ -92,6 +92,7 @@ def test_the_commands_resume_with_their_flags_or_without(actprm, model_folder, l
         ("a.yaml", "updates: 1\nupdates: 2", "updates is set twice"),
         ("a.yaml", "- updates", "keys with values"),
         ("a.yaml", "model: !!python/object/apply:os.getcwd []", "a.yaml: cannot read it"),
+        ("a.toml", "", "keys with values"),
         ("a.ini", "", "must end in .toml"),
     ],
 )

@@ -79,6 +79,7 @@ def iteration(options: Namespace, _: None) -> Result:
         for reply in [step["opening"] + thought + step["closing"] + step["action"]]
     ]
     result["training_flops"] = limit.flops(lm.model, trained, train=True)
+    prompt = max((step["prompt"] for step in result["steps"]), key=len)
     result["prefill_flops"] = limit.flops(lm.model, [(prompt, 1)], train=False)
     result["longest_prompt"], result["turns"] = len(prompt), turns
     with timed(result, "prefill"):

@@ -39,7 +39,7 @@ def _yaml(text: str) -> Any:
         keys = [key.value for key, _ in top.value] if isinstance(top, yaml.MappingNode) else []
         if repeated := next((key for key in keys if keys.count(key) > 1), None):
             raise ValueError(f"{repeated} is set twice")
-        return {} if top is None else yaml.safe_load(text)
+        return yaml.safe_load(text)
     except yaml.YAMLError as error:
         raise ValueError(str(error)) from error
 
@@ -73,7 +73,7 @@ def _read(path: Path, command: str) -> Given:
         values = parse(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise ActPRMError(f"{path}: cannot read it ({error})") from error
-    if not isinstance(values, dict):
+    if not (isinstance(values, dict) and values):
         raise ActPRMError(f"{path} must hold keys with values, such as learning_rate")
     return values
 
