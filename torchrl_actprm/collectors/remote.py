@@ -25,6 +25,10 @@ from torchrl_actprm.lm.weights import fingerprint
 class _Worker(Collector):
     """Ray runs an actor's calls in order, so new weights arrive between two batches."""
 
+    def __repr__(self) -> str:
+        """Ray starts each line that a worker prints with this. The stock one lists the model."""
+        return "Worker"
+
     def take(self, weights: list[Tensor], versions: list[int]) -> None:
         take_up(self.policy, weights, versions)
 
