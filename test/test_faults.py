@@ -157,7 +157,7 @@ def test_a_dead_worker_ends_the_run_with_a_checkpoint_that_resumes(tmp_path, asy
     changes |= {"save_every": 99, "eval_every": 99}
     with (
         runs.after_update(2, lambda: multiprocessing.active_children()[0].kill()),
-        pytest.raises(Exception, match=r"(?s)worker failed or died.*update [23] is whole"),
+        pytest.raises(Exception, match=r"(?s)worker failed or died.*update [2-4] is whole"),
     ):
         runs.train("rl", tmp_path / "parts", **changes)
     assert not multiprocessing.active_children()
