@@ -93,18 +93,19 @@ def make_collector(
 
     if any(isinstance(module, ExpertPolicy) for module in policy.modules()):
         raise ActPRMError("an expert reads the env in this process; collect it without workers")
-    bound = None if not asynchronous else 2 * workers if max_lag is None else max_lag
+    if asynchronous and max_lag is None:
+        max_lag = 2 * workers
     if ray is not None:
         require("ray")
         from torchrl_actprm.collectors.remote import RemoteCollector
 
-        options |= {"address": ray, "workers": workers, "max_lag": bound}
+        options |= {"address": ray, "workers": workers, "max_lag": max_lag}
         return RemoteCollector(env, policy, postproc=Reception(policy, postproc), **options)
 
     weights = TrainableWeights(policy)
     gate = None
-    if bound is not None:
-        gate = Gate(workers, bound)
+    if max_lag is not None:
+        gate = Gate(workers, max_lag)
         options["collector_class"] = partial(gate.collector)  # A partial takes attributes.
     with copies(env, policy, workers, lockstep=not asynchronous) as factories:
         collector = (MultiAsyncCollector if asynchronous else MultiSyncCollector)(

@@ -112,10 +112,8 @@ class TreeEngine:
                 continue
             read = [span_rows for member in members for span_rows in rows[member]]
             nodes = np.unique(np.concatenate(read))
-            hidden, places = (
-                segment.hidden(nodes),
-                [np.searchsorted(nodes, r).tolist() for r in read],
-            )
+            hidden = segment.hidden(nodes)
+            places = [np.searchsorted(nodes, span_rows).tolist() for span_rows in read]
             segment.backward(loss(members, Features(hidden, hidden, places)))
 
     def cached(self, spans: Sequence[Span], tokens: TokenCount, cache: str) -> Features:

@@ -85,15 +85,13 @@ def _weighted(
             ready = []
 
 
-def _loop(
-    job: Job, episodes: Sequence[Episode], settings: ActPRMSettings, session: Session
-) -> Loop:
+def _loop(job: Job, settings: ActPRMSettings, session: Session) -> Loop:
     lm, critic, team = job.lm, job.critic, session.team
     rollouts = settings.num_thoughts if settings.mode == "rollouts" else 1
     steps, workers = math.ceil(settings.steps_per_update / team.size), max(1, settings.workers)
     num_envs = min(settings.episodes_at_once, math.ceil(steps / workers))
     env = LogReplayEnv(
-        episodes,
+        job.episodes,
         num_envs=num_envs,
         rollouts=rollouts,
         calls_only=settings.calls_only,
@@ -176,14 +174,9 @@ def train_actprm(
         settings=settings,
         data=corpus.record,
         validate=validate,
+        episodes=corpus.train,
     )
+    loop = partial(_loop, job, settings)
     return train(
-        job,
-        partial(_loop, job, corpus.train, settings),
-        out,
-        tasks=corpus.train,
-        resume=resume,
-        distributed=distributed,
-        notes=notes,
-        progress=progress,
+        job, loop, out, resume=resume, distributed=distributed, notes=notes, progress=progress
     )

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from torchrl_actprm.data import Episode
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.modules.critic import Critic
 from torchrl_actprm.settings import LogSettings, RLSettings
@@ -33,6 +34,7 @@ class Job:
         settings: with every default filled in.
         data: describes what it learns from. A resumed run must have the same.
         validate: given the number of updates done, measures the model.
+        episodes: the logs that it trains on, if any.
     """
 
     kind: str
@@ -41,6 +43,7 @@ class Job:
     settings: LogSettings | RLSettings
     data: dict[str, Any]
     validate: Callable[[int], Metrics]
+    episodes: Sequence[Episode] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,7 +28,7 @@ def pack(value: Any) -> Any:
         objects = {key: get_objects(value, key) for key, e in entries.items() if is_non_tensor(e)}
         rest = {key: entry.clone() for key, entry in entries.items() if key not in objects}
         return pack(
-            {_KIND: "TensorDict", "shape": list(value.shape), "objects": objects} | {"rest": rest}
+            {_KIND: "TensorDict", "shape": list(value.shape), "objects": objects, "rest": rest}
         )
     if type(value) in _CLASSES.values():
         parts = {field.name: pack(getattr(value, field.name)) for field in fields(value)}

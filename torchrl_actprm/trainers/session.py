@@ -6,7 +6,7 @@ live weights make a whole checkpoint. So a signal or a fault saves at once, with
 
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from copy import deepcopy
 from dataclasses import asdict
@@ -18,7 +18,6 @@ from torchrl.checkpoint import GlobalRNGState
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
 from torchrl_actprm._progress import note, progress_bar
-from torchrl_actprm.data import Episode
 from torchrl_actprm.data.files import PathLike
 from torchrl_actprm.settings import check_extras
 from torchrl_actprm.trainers import checkpoints, opening
@@ -208,13 +207,12 @@ def train(
     make_loop: Callable[[Session], Loop],
     out: PathLike,
     *,
-    tasks: Sequence[Episode] = (),
     resume: bool,
     distributed: bool = False,
     notes: Mapping[str, Any] | None,
     progress: bool,
 ) -> Run:
-    """Carry out a job in the folder ``out``. ``tasks`` are the logs that it trains on."""
+    """Carry out a job in the folder ``out``."""
     check_extras(job.settings)
     with joined(job.lm.model.device, distributed=distributed) as team, ExitStack() as held:
         record = opening.describe(job, ranks=team.size, notes=dict(notes or {}))
@@ -225,7 +223,7 @@ def train(
 
         def take() -> tuple[int, checkpoints.State | None]:
             run, state = held.enter_context(opening.opened(Path(out), job, record, resume=resume))
-            run.note_tasks(job.lm, tasks)
+            run.note_tasks(job.lm, job.episodes)
             monitors.append(Monitor(run, job.lm, job.critic, show=progress))
             return run.record.get("resumes", 0), state
 

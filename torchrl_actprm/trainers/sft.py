@@ -125,13 +125,16 @@ def train_sft(
         metrics = _held_out(loss, corpus.held_out, chosen) if corpus.held_out else {}
         return metrics | (corpus.live_metrics(lm, chosen, loss.think) if updates else {})
 
+    job = Job(
+        kind="sft",
+        lm=lm,
+        critic=None,
+        settings=chosen,
+        data=corpus.record,
+        validate=validate,
+        episodes=corpus.train,
+    )
+    loop = partial(_loop, loss, job.episodes, chosen)
     return train(
-        Job(kind="sft", lm=lm, critic=None, settings=chosen, data=corpus.record, validate=validate),
-        partial(_loop, loss, corpus.train, chosen),
-        out,
-        tasks=corpus.train,
-        resume=resume,
-        distributed=distributed,
-        notes=notes,
-        progress=progress,
+        job, loop, out, resume=resume, distributed=distributed, notes=notes, progress=progress
     )
