@@ -135,6 +135,15 @@ def test_the_expert_and_random_moves(actprm):
         (f"rl {ENV} --out run --max-turns 0", "max_turns must be at least 1, not 0"),
         (f"rl {ENV} --out run --asynchronous", "workers"),
         (f"rl {ENV} --out run --model MODEL --max-tokens 50", "raise max_tokens"),
+        ("compare logs.jsonl --out run --arms base,best", "an arm must be one of"),
+        ("compare logs.jsonl --out run --learning-rates 1e-3;2", "like 1e-4,3e-4"),
+        ("compare logs.jsonl --out run --learning-rates 1 --learning-rate 1", "not both"),
+        ("compare logs.jsonl --out run --test-share 0", "nothing to test on"),
+        ("compare logs.jsonl --out run --test-episodes 5", "needs an env"),
+        ("compare logs.jsonl --out run --model MODEL --arms logged", "no thoughts of their own"),
+        ("compare logs.jsonl chess --out run --model MODEL", "no env 'chess'"),
+        ("compare logs.jsonl --out used", "exists already"),
+        ("report used", "not a run folder"),
         ("rl chess --out run", "no env 'chess'"),
         ("relabel logs.jsonl --from used --out logs.jsonl --overwrite", "is the input"),
         ("relabel logs.jsonl --from used --out new.jsonl", "not a run folder"),
@@ -177,6 +186,7 @@ def test_the_demo(actprm, model_folder):
     out = actprm(f"demo --model {model_folder} --updates 1 --episodes 1")
     assert all(part in out for part in ("thinks", "before, choosing", "generating freely"))
     assert Run("runs/demo").record["finished"]
+    assert 'class="grid"' in Path("runs/demo/report.html").read_text()
     assert read_logs("runs/demo/relabelled.jsonl")[0].messages[3].thought is not None
 
 

@@ -16,7 +16,8 @@ from torchrl_actprm.data import Conversation, Episode, Message, Thought, split_b
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.trainers import ActPRMSettings, Run, relabel, train_actprm
 from torchrl_actprm.trainers.metrics import sameness, thought_metrics
-from torchrl_actprm.trainers.validation import held_out_metrics
+from torchrl_actprm.trainers.samples import Findings
+from torchrl_actprm.trainers.validation import score_held_out
 
 LOGS = [tiny.episode(name, 2, calls=True) for name in "abcdef"]
 pytestmark = pytest.mark.filterwarnings("ignore:by update .* all but equal rewards")
@@ -83,7 +84,8 @@ def test_the_best_model_is_picked_by_success_and_not_by_fit(
 ):
     rates = iter([0.2, 0.9, 0.1, 0.5])
     monkeypatch.setattr(
-        "torchrl_actprm.trainers.corpus.live_metrics", lambda *_: {"success_rate": next(rates)}
+        "torchrl_actprm.trainers.corpus.play_validation",
+        lambda *_: Findings({"success_rate": next(rates)}),
     )
     torch.manual_seed(0)
     lm = LanguageModel.from_pretrained(model_folder, lora=2, context=tiny.CONTEXT)
@@ -94,7 +96,7 @@ def test_the_best_model_is_picked_by_success_and_not_by_fit(
     assert likelihoods[2] < 0.99 * likelihoods[4]
     for name, update in (("best", 2), ("final", 4)):
         saved = LanguageModel.from_pretrained(tmp_path / name)
-        again = held_out_metrics(saved, split_by_task(LOGS)[1], settings)
+        again = score_held_out(saved, split_by_task(LOGS)[1], settings).metrics
         assert again["likelihood_state"] == pytest.approx(likelihoods[update], rel=1e-3)
 
 
@@ -216,8 +218,8 @@ def test_each_sign_of_collapse_is_warned_of_once(
 def test_patience_stops_a_run_whose_validations_gain_nothing(lm, tmp_path, settings, monkeypatch):
     figures = iter([0.1, 0.3, 0.2, 0.4, 0.4, 0.1, 0.9])
     monkeypatch.setattr(
-        "torchrl_actprm.trainers.actprm.held_out_metrics",
-        lambda *_: {"likelihood_state": next(figures)},
+        "torchrl_actprm.trainers.actprm.score_held_out",
+        lambda *_: Findings({"likelihood_state": next(figures)}),
     )
     patient = replace(settings, updates=9, eval_every=1, patience=2, proposal="state")
     record = train_actprm(lm, LOGS, tmp_path / "a", settings=patient).record

@@ -7,22 +7,37 @@ from torchrl_actprm._errors import ActPRMError, check_choice, check_range, requi
 
 # Not 0, at which an agent with a short history can repeat one mistake until the turn limit.
 EVAL_TEMPERATURE = 0.7
+EVAL_EPISODES = 100
 
 _SaveEvery = Annotated[int, "Updates between checkpoints. Each validation saves one too."]
 _Patience = Annotated[int | None, "Stop after this many validations in a row with no gain."]
 _Logger = Annotated[Literal["csv", "tensorboard", "wandb"], "Where metrics go, beside the files."]
 _Workers = Annotated[int, "Processes that collect. With 0, the learner does."]
 _Ray = Annotated[str | None, "Run the workers on Ray: local, or a cluster's address."]
-Preset = Literal["bandit", "nobandit"]
+Rule = Literal["em", "raw", "centered", "top-k", "uniform"]
+Arm = Literal["base", "action-only", "actprm", "relabelled", "logged", "uniform"]
+Preset = Literal["bandit", "nobandit", "babyai"]
 _PAPER = {"proposal": "hindsight", "frozen_hindsight": False, "view": "hindsight"}
 PRESETS: dict[str, dict[str, Any]] = {
     "bandit": {**_PAPER, "mode": "bandit", "weighting": "em"},
     "nobandit": {**_PAPER, "mode": "rollouts", "weighting": "raw", "gamma": 1.0},
+    "babyai": {
+        "examples": "babyai-local",
+        "reward": "exact",
+        "temperature": 0.6,
+        "learning_rate": 1e-3,
+        "steps_per_update": 8,
+        "num_envs": 8,
+    },
+}
+PRESET_CONTEXTS: dict[str, dict[str, Any]] = {
+    "babyai": {"history": 0, "thought_tokens": 28, "action_tokens": 8}
 }
 _RANGES: dict[str, tuple[float, ...]] = {
     **dict.fromkeys(("num_thoughts", "top_k", "max_ratio", "max_turns", "updates"), (1,)),
     **dict.fromkeys(("steps_per_update", "num_envs", "eval_every", "eval_steps"), (1,)),
     **dict.fromkeys(("env_episodes", "env_max_turns", "eval_episodes"), (1,)),
+    **dict.fromkeys(("seeds", "test_episodes"), (1,)),
     **dict.fromkeys(
         ("turns_per_update", "minibatch_size", "epochs", "save_every", "patience"), (1,)
     ),
@@ -30,7 +45,7 @@ _RANGES: dict[str, tuple[float, ...]] = {
     **dict.fromkeys(("critic_coeff", "critic_learning_rate", "critic_warmup"), (0,)),
     **dict.fromkeys(("hindsight_updates", "temperature", "length_penalty", "kl_coeff"), (0,)),
     **dict.fromkeys(("learning_rate", "max_grad_norm", "time_limit", "seed"), (0,)),
-    **dict.fromkeys(("gamma", "lmbda", "held_out"), (0, 1)),
+    **dict.fromkeys(("gamma", "lmbda", "held_out", "test_share"), (0, 1)),
 }
 
 
@@ -145,7 +160,7 @@ class ActPRMSettings(LogSettings):
     scorer: Annotated[Literal["policy", "base"], "The model that gives the reward."] = "policy"
     length_penalty: Annotated[float, "What a thought of the greatest length loses."] = 0.0
     weighting: Annotated[
-        Literal["auto", "em", "raw", "centered", "top-k"],
+        Literal["auto", Rule],
         "From rewards to weights. Auto is em in bandit mode, and centered in rollouts mode.",
     ] = "auto"
     top_k: Annotated[int, "The k of top-k."] = 1
@@ -198,7 +213,7 @@ class ActPRMSettings(LogSettings):
             )
 
     @property
-    def rule(self) -> Literal["em", "raw", "centered", "top-k"]:
+    def rule(self) -> Rule:
         """The weighting, with ``auto`` resolved."""
         if self.weighting == "auto":
             return "em" if self.mode == "bandit" else "centered"
@@ -216,6 +231,39 @@ class ActPRMSettings(LogSettings):
         """The paper's ``bandit`` or ``nobandit`` settings, with these changes."""
         check_choice("preset", name, Preset)
         return cls(**PRESETS[name] | changes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareSettings:
+    """What a comparison trains and tests.
+
+    Args:
+        arms: some of ``base``, ``action-only``, ``actprm``, ``relabelled``, ``logged`` and
+            ``uniform``. By default, all that the logs allow.
+        seeds: how many times each arm is trained.
+        learning_rates: each arm tries them on the first seed, and keeps the best in validation.
+        test_episodes: the env's test tasks to play. By default, each listed one, or 100.
+        test_share: the share of the logs' tasks that is kept for the offline measures.
+
+    Examples:
+        >>> CompareSettings(arms=("action-only", "actprm")).seeds
+        3
+    """
+
+    arms: tuple[Arm, ...] | None = None
+    seeds: int = 3
+    learning_rates: tuple[float, ...] = ()
+    test_episodes: int | None = None
+    test_share: float = 0.1
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+        if isinstance(self.arms, str) or (self.arms is not None and not self.arms):
+            raise ActPRMError(f"arms must be a tuple of one or more names, not {self.arms!r}")
+        for arm in self.arms or ():
+            check_choice("an arm", arm, Arm)
+        for rate in self.learning_rates:
+            check_range("a learning rate", rate, 0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ import typer
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning, Remedy
 from torchrl_actprm._progress import note
-from torchrl_actprm.cli import demo, learn, logs, play, relabel, rl
+from torchrl_actprm.cli import compare, demo, learn, logs, play, relabel, rl
 
 app = typer.Typer(
     help="Learn the thoughts behind action-only logs, and go on with online RL.",
@@ -26,6 +26,8 @@ app.command()(relabel.relabel)
 app.command()(learn.sft)
 app.command()(rl.rl)
 app.command("eval")(play.evaluate)
+app.command()(compare.compare)
+app.command()(compare.report)
 app.command()(learn.export)
 
 

@@ -20,13 +20,13 @@ from torchrl_actprm.data.files import (
     read_versioned,
 )
 from torchrl_actprm.data.worked_examples import BUILT_IN
-from torchrl_actprm.settings import PRESETS
+from torchrl_actprm.settings import PRESET_CONTEXTS, PRESETS
 
 Command = Callable[..., None]
 _CONFIG = Annotated[
     Path | None, typer.Option(help="Take flags from a TOML or YAML file, or from a run's folder.")
 ]
-_COMMANDS = {"actprm": "train", "sft": "sft", "rl": "rl"}
+_COMMANDS = {"actprm": "train", "sft": "sft", "rl": "rl", "compare": "compare"}
 _STARTS = {"model", "from_run"}
 _OF_ONE_CALL = {"out", "resume"}
 
@@ -110,6 +110,7 @@ def _over(lower: Given, upper: Given) -> Given:
     """A model replaces a run to start from, and a preset replaces the settings that it covers."""
     replaced = {
         *PRESETS.get(upper.get("preset", ""), ()),
+        *PRESET_CONTEXTS.get(upper.get("preset", ""), ()),
         *(_STARTS if upper.keys() & _STARTS else ()),
     }
     return {name: value for name, value in lower.items() if name not in replaced} | upper
@@ -137,7 +138,9 @@ def configurable(command: Command) -> Command:
     def wrapper(*, config: Path | None, **arguments: Any) -> None:
         out, layers = arguments["out"], []
         if arguments["resume"] and (out / RUN_RECORD).is_file():
-            layers.append((out, _read(out, command.__name__) | {"time_limit": None}))
+            # A run's time limit is that of one call, but a comparison's is each arm's budget.
+            lifted = {} if command.__name__ == "compare" else {"time_limit": None}
+            layers.append((out, _read(out, command.__name__) | lifted))
         else:
             check_new_run(out)
         if config is not None:

@@ -8,6 +8,7 @@ import typer
 
 from torchrl_actprm._progress import note
 from torchrl_actprm.cli import options
+from torchrl_actprm.cli.compare import report
 from torchrl_actprm.cli.learn import print_summary
 from torchrl_actprm.cli.play import describe
 from torchrl_actprm.data import Episode, write_logs
@@ -45,11 +46,14 @@ def demo(
     out = _free_folder() if out is None else out
     check_unused(out)
 
+    import torch
+
     from torchrl_actprm import trainers
     from torchrl_actprm.envs import make_env
     from torchrl_actprm.modules import Agent
     from torchrl_actprm.modules.agent import Decoding
     from torchrl_actprm.trainers.parts import make_sampler, make_scorer
+    from torchrl_actprm.trainers.samples import episode_samples
 
     def play(decoding: Decoding) -> trainers.Evaluation:
         env = make_env(
@@ -75,7 +79,8 @@ def demo(
     bot_env = make_env(_ENV, num_envs=16, max_episodes=_LOGGED_EPISODES, seed=seed)
     logs = trainers.collect_logs(bot_env, progress=True)
     note(f"2/4 Playing unseen episodes with the untrained {model}.")
-    lm = options.load_model(model, None, _CONTEXT, seed=seed)
+    torch.manual_seed(seed)
+    lm = options.load_model(model, _CONTEXT)
     before = play("admissible")
     note(f"3/4 Inferring the bot's thoughts, and training on them, in {out}.")
     run = trainers.train_actprm(lm, logs, out, settings=settings, progress=True)
@@ -83,7 +88,7 @@ def demo(
     print_summary(run)
 
     note("4/4 Relabelling a few logs, and playing the unseen episodes again.")
-    lm = options.load_model(None, run, {}, seed=seed)
+    lm = options.load_model(run.best, {})
     sampler = make_sampler(lm, settings, proposal="hindsight", num_thoughts=settings.num_thoughts)
     labelled = trainers.relabel(logs[:2], sampler, make_scorer(lm, settings), progress=True)
     write_logs(labelled, out / "relabelled.jsonl")
@@ -99,3 +104,6 @@ def demo(
     print(f"  after, choosing among the six actions:  {describe(after)}")
     print(f"  after, generating freely:               {describe(free)}")
     print(f"For a closer figure: actprm eval {_ENV} --from {out} --max-turns {_MAX_TURNS}")
+    shown = {"env": _ENV, "episodes": episode_samples(after.transcripts), "result": describe(after)}
+    run.keep_samples("test", shown, run.record["best"]["update"])
+    report(out)

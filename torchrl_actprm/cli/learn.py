@@ -9,7 +9,6 @@ import typer
 from torchrl_actprm._progress import duration
 from torchrl_actprm.cli import options, reading
 from torchrl_actprm.cli.config import configurable
-from torchrl_actprm.data import read_examples
 from torchrl_actprm.data.files import check_unused
 from torchrl_actprm.settings import ActPRMSettings, SFTSettings, check_extras
 
@@ -51,10 +50,7 @@ def train(
     out: options.OutRun,
     model: options.StartModel = None,
     from_run: options.FromRun = None,
-    preset: Annotated[
-        Literal["bandit", "nobandit"] | None,
-        typer.Option(help="The paper's settings. Other flags go on top."),
-    ] = None,
+    preset: options.PresetFlag = None,
     lora_rank: options.LoraRank = None,
     tree_tokens: options.TreeTokens = None,
     all_episodes: reading.AllEpisodes = False,
@@ -66,13 +62,7 @@ def train(
     how: options.Given,
 ) -> None:
     """Learn to think before the logged actions, by Act-PRM."""
-    settings = (
-        ActPRMSettings(**changes)
-        if preset is None
-        else ActPRMSettings.from_preset(preset, **changes)
-    )
-    read_examples(settings.examples)
-    check_extras(settings)
+    settings, loading = options.with_preset(preset, changes, loading)
     episodes = reading.read_episodes(logs, how, all_episodes=all_episodes, limit=max_episodes)
 
     from torchrl_actprm.trainers import train_actprm

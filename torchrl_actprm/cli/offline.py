@@ -35,14 +35,14 @@ def evaluate_offline(
             raise ActPRMError("the run was trained on every task here; give others, or --split all")
         note(f"Leaving out {len(logs) - len(unseen)} episodes whose tasks the run was trained on.")
         logs = unseen
-    logs, models = logs[:episodes], {"model": (model, run)}
+    logs, models = logs[:episodes], {"model": options.source_of(model, run)}
     if run is not None:
-        models["base"] = (run.record["model"]["base"], None)
+        models["base"] = run.record["model"]["base"]
         loading = run.record["model"]["context"] | loading
         replaying = {"calls_only": run.record["settings"].get("calls_only", False)} | replaying
     results = {}
     for name, source in models.items():  # One at a time, as two may not fit.
-        agent = Agent(options.load_model(*source, loading, seed=0), decoding="free", **acting)
+        agent = Agent(options.load_model(source, loading), decoding="free", **acting)
         results[name] = evaluate_logs(logs, agent, progress=True, **replaying)
         del agent
     if as_json:

@@ -12,7 +12,9 @@ import typer
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._progress import note
-from torchrl_actprm.data import Context
+from torchrl_actprm.data import Context, read_examples
+from torchrl_actprm.data.files import PathLike
+from torchrl_actprm.settings import PRESET_CONTEXTS, PRESETS, ActPRMSettings, Preset, check_extras
 from torchrl_actprm.worlds.moves import ActionForm
 
 if TYPE_CHECKING:
@@ -40,6 +42,10 @@ Seed = Annotated[int, typer.Option(min=0, help="Decides everything that is rando
 OutRun = Annotated[Path, typer.Option(help="The run folder to create.")]
 StartModel = Annotated[
     str | None, typer.Option(help=f"A hub name or a folder. [default: {SMALL_MODEL}]")
+]
+PresetFlag = Annotated[
+    Preset | None,
+    typer.Option(help="The paper's settings, or ours for BabyAI. Other flags go on top."),
 ]
 LoraRank = Annotated[
     int | None, typer.Option(min=0, help="0 trains all weights. [default: 16, or the run's]")
@@ -127,25 +133,49 @@ def way_of_acting(run: "Run | None") -> Given:
     return {name: saved[name] for name in ("think", "decoding") if name in saved}
 
 
-def load_model(
-    model: str | None, run: "Run | None", given: Given, *, seed: int, **options: Any
-) -> "LanguageModel":
-    """The run's best model, or the named one, under the given ``ModelFlags``."""
-    import torch
+def with_preset(
+    preset: Preset | None, changes: Given, loading: Given
+) -> tuple[ActPRMSettings, Given]:
+    """Checked settings, and the ``ModelFlags``: the preset's, under those that were given."""
+    settings = ActPRMSettings(**PRESETS.get(preset or "", {}) | changes)
+    read_examples(settings.examples)
+    check_extras(settings)
+    return settings, PRESET_CONTEXTS.get(preset or "", {}) | loading
 
+
+def source_of(model: str | None, run: "Run | None") -> str:
+    return str(run.best) if run is not None else SMALL_MODEL if model is None else model
+
+
+def load_model(source: PathLike, given: Given, **options: Any) -> "LanguageModel":
+    """A hub name or a folder, under the given ``ModelFlags``."""
     from torchrl_actprm.lm import LanguageModel, folders
 
-    source = str(run.best) if run is not None else SMALL_MODEL if model is None else model
     context = {f.name: given[f.name] for f in fields(Context) if f.name in given}
     options |= {name: value for name, value in given.items() if name not in context}
-    saved = replace(folders.read_settings(source).context, **context)
+    saved = replace(folders.read_settings(str(source)).context, **context)
     folders.hide_progress()
-    torch.manual_seed(seed)
     return LanguageModel.from_pretrained(source, context=saved, **options)
 
 
 def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1
+
+
+def load_learner(
+    run: "Run | None",
+    given: Given,
+    lora_rank: int | None,
+    tree_tokens: int | None,
+    source: PathLike,
+) -> "LanguageModel":
+    """A model that is trained as the run trained it, unless a rank is given."""
+    inherited = 16 if run is None else run.record["model"]["lora_rank"]
+    rank = inherited if lora_rank is None else lora_rank
+    lm = load_model(source, given, lora=rank, tree_tokens=tree_tokens)
+    if lora_rank not in (None, loaded := lm.describe()["lora_rank"]):
+        raise ActPRMError(f"the model is an adapter of rank {loaded}; leave out --lora-rank")
+    return lm
 
 
 def load_trainee(
@@ -156,16 +186,13 @@ def load_trainee(
     lora_rank: int | None,
     tree_tokens: int | None,
 ) -> "LanguageModel":
-    """The model to train: as the run trained it, unless a rank is given."""
-    if under_torchrun():
-        import torch
+    """The model of a training command: seeded, and on this rank's device."""
+    import torch
 
-        if given.get("device", "auto") in ("auto", "cuda") and torch.cuda.is_available():
-            given = given | {"device": f"cuda:{os.environ['LOCAL_RANK']}"}
-    inherited = 16 if run is None else run.record["model"]["lora_rank"]
-    rank = inherited if lora_rank is None else lora_rank
-    lm = load_model(model, run, given, seed=seed, lora=rank, tree_tokens=tree_tokens)
-    if lora_rank not in (None, loaded := lm.describe()["lora_rank"]):
-        raise ActPRMError(f"the model is an adapter of rank {loaded}; leave out --lora-rank")
+    on_gpu = given.get("device", "auto") in ("auto", "cuda") and torch.cuda.is_available()
+    if under_torchrun() and on_gpu:
+        given = given | {"device": f"cuda:{os.environ['LOCAL_RANK']}"}
+    torch.manual_seed(seed)
+    lm = load_learner(run, given, lora_rank, tree_tokens, source_of(model, run))
     note(f"Training {lm.model.name_or_path} on {lm.model.device}.")
     return lm

@@ -10,13 +10,11 @@ from torchrl_actprm.cli import options, reading
 from torchrl_actprm.cli.offline import evaluate_offline
 from torchrl_actprm.data import successful, write_logs
 from torchrl_actprm.data.files import check_writable
-from torchrl_actprm.settings import EVAL_TEMPERATURE
+from torchrl_actprm.settings import EVAL_EPISODES, EVAL_TEMPERATURE
 from torchrl_actprm.worlds.base import Split
 
 if TYPE_CHECKING:
     from torchrl_actprm.trainers import Evaluation
-
-_EPISODES = 100
 
 
 def collect(
@@ -46,7 +44,7 @@ def collect(
     setup = {"split": split, "max_turns": max_turns, "max_episodes": None, "seed": seed}
     world = make_env(env, num_envs=num_envs, **setup, **options.action_form(env, actions, None))
     if episodes is None:
-        episodes = _EPISODES if world.tasks is None else min(_EPISODES, len(world.tasks))
+        episodes = EVAL_EPISODES if world.tasks is None else min(EVAL_EPISODES, len(world.tasks))
     world.max_episodes = episodes
     if not (logs := collect_logs(world, all_episodes=all_episodes, progress=True)):
         raise ActPRMError(f"the expert won none of {episodes} tasks, so {out} was not written")
@@ -136,7 +134,7 @@ def evaluate(
             model,
             run,
             every_task=split == "all",
-            episodes=episodes or _EPISODES,
+            episodes=episodes or EVAL_EPISODES,
             acting={"think": think, "temperature": temperature, "seed": seed},
             replaying={"num_envs": num_envs or 4, "max_turns": max_turns},
             loading=loading,
@@ -147,7 +145,7 @@ def evaluate(
     if split is None and run is None and is_unsplit(env):
         setup["split"] = "all"
     world = make_env(env, num_envs=num_envs or 32, max_episodes=None, **setup)
-    world.max_episodes = episodes or (_EPISODES if world.tasks is None else len(world.tasks))
+    world.max_episodes = episodes or (EVAL_EPISODES if world.tasks is None else len(world.tasks))
     how: dict[str, Any]
     if expert or random:
         policy = ExpertPolicy(world) if expert else UniformPolicy(seed=seed)
@@ -155,7 +153,7 @@ def evaluate(
     else:
         decoding = trained.get("decoding", "auto") if decoding is None else decoding
         how = {"think": think, "temperature": temperature}
-        lm = options.load_model(model, run, loading, seed=seed)
+        lm = options.load_model(options.source_of(model, run), loading)
         policy = Agent(lm, decoding=decoding, seed=seed, **how)
     result = trainers.evaluate(world, policy, progress=True)
     if result.faults == result.episodes:

@@ -88,7 +88,7 @@ def relabel(
     saved = None if run is None else run.settings()
     settings = replace(saved if isinstance(saved, ActPRMSettings) else ActPRMSettings(), seed=seed)
     settings = settings if examples is None else replace(settings, examples=examples)
-    lm = options.load_model(model, run, loading, seed=seed)
+    lm = options.load_model(options.source_of(model, run), loading)
     thoughts = settings.num_thoughts if num_thoughts is None else num_thoughts
     job = Relabeller(
         sampler=make_sampler(lm, settings, proposal=proposal, num_thoughts=thoughts),

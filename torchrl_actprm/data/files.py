@@ -14,6 +14,7 @@ T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 RUN_FORMAT = 1
 RUN_RECORD, RUN_EXAMPLES, RUN_LOCK = "run.json", "examples.jsonl", ".lock"
+RUN_REPORT = "report.html"
 
 
 def read_records(path: PathLike, parse: Callable[[Any], T]) -> list[T]:

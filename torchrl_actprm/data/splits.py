@@ -13,9 +13,12 @@ def successful(episodes: Sequence[Episode]) -> list[Episode]:
 
 
 def task_of(episode: Episode) -> str:
-    """The task id or, without one, what was said before the first action that answers a user."""
-    if episode.task_id is not None:
-        return str(episode.task_id)
+    """The task id or, without one, the opening."""
+    return opening_of(episode) if episode.task_id is None else str(episode.task_id)
+
+
+def opening_of(episode: Episode) -> str:
+    """What was said before the first action that answers a user."""
     opening: list[tuple[str, str | None]] = []
     for message in episode.messages:
         if message.role == "assistant" and any(role == "user" for role, _ in opening):

@@ -10,7 +10,7 @@ from torchrl_actprm.data.files import PathLike, read_records
 from torchrl_actprm.data.formats.canonical import parse_message
 from torchrl_actprm.data.values import expect
 
-BUILT_IN = ("generic", "babyai")
+BUILT_IN = ("generic", "babyai", "babyai-local")
 
 
 @dataclass(frozen=True, kw_only=True)

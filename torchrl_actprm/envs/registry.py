@@ -31,7 +31,8 @@ def _value(text: str) -> Any:
         return text
 
 
-def _parse(name: str) -> tuple[str, str, dict[str, Any]]:
+def parse_name(name: str) -> tuple[str, str, dict[str, Any]]:
+    """The world, its argument and the options."""
     head, *pairs = re.split(r",(?=\w+=)", name)
     world, _, argument = head.partition(":")
     options = (pair.split("=", 1) for pair in pairs)
@@ -59,7 +60,7 @@ def _users_factory(module: str, path: str, name: str) -> Callable[..., object]:
 
 def _resolve(name: str, options: dict[str, Any]) -> tuple[Callable[[], object], dict[str, Any]]:
     """What makes the world, and the options that are the env's own."""
-    world, argument, named = _parse(name)
+    world, argument, named = parse_name(name)
     for key in named.keys() & options.keys():
         raise ActPRMError(f"leave {key} out of the env's name: it is set by a flag or keyword")
     options = options | named
@@ -79,12 +80,12 @@ def _resolve(name: str, options: dict[str, Any]) -> tuple[Callable[[], object], 
 
 def is_unsplit(name: str) -> bool:
     """Whether an env's games came without splits of their own."""
-    return _parse(name)[0] in _WORLDS and getattr(_resolve(name, {})[0](), "unsplit", False)
+    return parse_name(name)[0] in _WORLDS and getattr(_resolve(name, {})[0](), "unsplit", False)
 
 
 def action_options(name: str, *, tools: bool) -> dict[str, str]:
     """What makes an env take its actions as tools, if they are wanted and it has a choice."""
-    world, _, options = _parse(name)
+    world, _, options = parse_name(name)
     choice = world in ("babyai", "crafter") and "actions" not in options
     return {"actions": "tools"} if tools and choice else {}
 

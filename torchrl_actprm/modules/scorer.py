@@ -41,6 +41,7 @@ class ActionScorer(TensorDictModuleBase):
         length_penalty: what a thought of the greatest allowed length loses.
         penalize: whether that comes off the ``"log"`` of the reward, as ``em`` weights take it, or
             off the ``"reward"``, as the other rules do.
+        keep_best: if not, the first candidate is chosen whatever its score, as a control.
 
     Examples:
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -58,6 +59,7 @@ class ActionScorer(TensorDictModuleBase):
         frozen: bool = False,
         length_penalty: float = 0.0,
         penalize: Penalize = "log",
+        keep_best: bool = True,
     ) -> None:
         super().__init__()
         check_choice("reward", reward, RewardKind)
@@ -74,7 +76,7 @@ class ActionScorer(TensorDictModuleBase):
             "action_log_prob",
         ]
         self.lm, self.reward, self.frozen = lm, reward, frozen
-        self.length_penalty, self.penalize = length_penalty, penalize
+        self.length_penalty, self.penalize, self.keep_best = length_penalty, penalize, keep_best
         if frozen:
             lm.keep_base()
 
@@ -105,7 +107,7 @@ class ActionScorer(TensorDictModuleBase):
             baselines[row] = [next(scores)]
             penalties[row] = [per_token * len(thought.sampled) for thought in groups[row]]
             merits = list(map(self._merit, log_rewards[row], penalties[row]))
-            best = merits.index(max(merits))
+            best = merits.index(max(merits)) if self.keep_best else 0
             chosen[row], rewards[row], thought = [best], [merits[best][0]], groups[row][best]
             message = actions[row].action(thought=thought.text)
             replies[row] = Reply(message, thought=thought, action_tokens=tokens[row])

@@ -15,11 +15,11 @@ from torchrl_actprm._errors import ActPRMError, check_choice, check_range
 from torchrl_actprm.objectives.advantages import TurnGAE, TurnVTrace
 from torchrl_actprm.objectives.weights import (
     SCORE_KEYS,
-    Rule,
     group_figures,
     group_weights,
     penalised,
 )
+from torchrl_actprm.settings import Rule
 
 
 def _check_groups(batch: TensorDictBase, rollouts: int) -> None:

@@ -1,15 +1,13 @@
 """The weights of a group of thoughts that compete to explain one logged action."""
 
-from typing import Literal
-
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from torchrl_actprm._errors import check_choice, check_range
+from torchrl_actprm.settings import Rule
 
-Rule = Literal["em", "raw", "centered", "top-k"]
 SCORE_KEYS = ["candidate_log_reward", "candidate_penalty", "no_thought_log_reward"]
 WEIGHT_KEYS = ["thought_weight", "action_weight", "share"]
 GROUP_KEYS = ["effective_size", "thought_gain"]
@@ -34,6 +32,8 @@ def group_weights(
         thought = log_values.softmax(-1)
     elif rule == "raw":
         thought = values
+    elif rule == "uniform":
+        thought = share
     elif rule == "centered":
         thought = values - values.mean(-1, keepdim=True)
         if leave_one_out and size > 1:
@@ -70,7 +70,7 @@ class BanditWeights(TensorDictModuleBase):
 
     Args:
         rule: ``"em"`` is ``r / sum(r)``, ``"raw"`` is ``r``, ``"centered"`` is ``r - mean(r)``,
-            and ``"top-k"`` is ``1 / k`` for the best ``k``.
+            ``"top-k"`` is ``1 / k`` for the best ``k``, and ``"uniform"``, a control, is ``1 / G``.
         top_k: that ``k``.
 
     Examples:

@@ -24,13 +24,13 @@ from torchrl_actprm.trainers.corpus import prepare
 from torchrl_actprm.trainers.guards import FlatnessCheck
 from torchrl_actprm.trainers.job import Job, Loop
 from torchrl_actprm.trainers.metrics import batch_metrics
-from torchrl_actprm.trainers.monitor import Metrics
 from torchrl_actprm.trainers.optimizer import Optimizer, default_learning_rate
 from torchrl_actprm.trainers.parts import make_loss, make_sampler, make_scorer, make_weights
 from torchrl_actprm.trainers.run import Run
+from torchrl_actprm.trainers.samples import Findings, step_samples
 from torchrl_actprm.trainers.session import Session, train
 from torchrl_actprm.trainers.source import Source
-from torchrl_actprm.trainers.validation import held_out_metrics
+from torchrl_actprm.trainers.validation import score_held_out
 
 
 def _updates_a_pass(lengths: Sequence[int], settings: ActPRMSettings) -> int:
@@ -103,7 +103,9 @@ def _loop(job: Job, settings: ActPRMSettings, session: Session) -> Loop:
     sampler = make_sampler(lm, settings, proposal=_proposal(settings, 0), num_thoughts=count)
     source = Source(
         env,
-        TensorDictSequential(sampler, make_scorer(lm, settings)),
+        TensorDictSequential(
+            sampler, make_scorer(lm, settings, keep_best=settings.rule != "uniform")
+        ),
         frames_per_batch=math.ceil(steps / (num_envs * workers)) * num_envs * workers * rollouts,
         workers=settings.workers,
         ray=settings.ray,
@@ -111,7 +113,7 @@ def _loop(job: Job, settings: ActPRMSettings, session: Session) -> Loop:
     weigh, loss = make_weights(critic, settings), make_loss(lm, critic, settings)
     optimizer, check_flatness = Optimizer(lm, critic, settings, team), FlatnessCheck(settings)
 
-    def updates(done: int) -> Generator[Metrics, None, None]:
+    def updates(done: int) -> Generator[Findings, None, None]:
         """Collect, weigh, loss, step."""
         sampler.proposal = _proposal(settings, done)
         with source:
@@ -120,7 +122,7 @@ def _loop(job: Job, settings: ActPRMSettings, session: Session) -> Loop:
                 optimizer.decay()
                 metrics = batch_metrics(batch, scalars)
                 check_flatness(update, metrics["effective_size"])
-                yield metrics
+                yield Findings(metrics, {"steps": step_samples(batch)})
                 if settings.workers and sampler.proposal != _proposal(settings, update):
                     source.stop()  # Only new workers get a new kind of proposal.
                 sampler.proposal = _proposal(settings, update)
@@ -162,9 +164,9 @@ def train_actprm(
     if settings.frozen_hindsight and corpus.held_out:
         lm.keep_base()  # Validation needs it, and a checkpoint would overwrite it.
 
-    def validate(updates: int) -> dict[str, float]:
-        metrics = held_out_metrics(lm, corpus.held_out, settings) if corpus.held_out else {}
-        return metrics | (corpus.live_metrics(lm, settings, think=True) if updates else {})
+    def validate(updates: int) -> Findings:
+        found = score_held_out(lm, corpus.held_out, settings) if corpus.held_out else Findings()
+        return found | corpus.play(lm, settings, think=True) if updates else found
 
     critic = None if settings.estimator == "group" else Critic(lm)
     job = Job(

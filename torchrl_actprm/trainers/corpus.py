@@ -14,7 +14,8 @@ from torchrl_actprm.modules import Agent
 from torchrl_actprm.settings import EVAL_TEMPERATURE, ActPRMSettings, LogSettings
 from torchrl_actprm.trainers.checks import check_actions
 from torchrl_actprm.trainers.opening import digest
-from torchrl_actprm.trainers.validation import live_metrics, validation_env
+from torchrl_actprm.trainers.samples import Findings
+from torchrl_actprm.trainers.validation import play_validation, validation_env
 
 
 @dataclass(frozen=True)
@@ -24,14 +25,22 @@ class Corpus:
     lengths: list[int]
     record: dict[str, Any]
 
-    def live_metrics(
-        self, lm: LanguageModel, settings: LogSettings, think: bool
-    ) -> dict[str, float]:
+    def play(self, lm: LanguageModel, settings: LogSettings, *, think: bool) -> Findings:
         """Play the settings' env, if they name one."""
         if settings.env is None:
-            return {}
+            return Findings()
         env = validation_env(settings.env, settings, tools=self.record["tools"])
-        return live_metrics(Agent(lm, think=think, temperature=EVAL_TEMPERATURE), env)
+        return play_validation(Agent(lm, think=think, temperature=EVAL_TEMPERATURE), env)
+
+
+def logged_thoughts(episodes: Sequence[Episode], settings: LogSettings) -> list[str]:
+    """Those that the logs have at the steps which are trained on."""
+    return [
+        thought
+        for episode in episodes
+        for index in steps_of(episode, calls_only=settings.calls_only)[: settings.max_turns]
+        if (thought := episode.messages[index].logged_thought)
+    ]
 
 
 def prepare(lm: LanguageModel, episodes: Sequence[Episode], settings: LogSettings) -> Corpus:

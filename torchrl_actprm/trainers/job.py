@@ -12,6 +12,7 @@ from torchrl_actprm.modules.critic import Critic
 from torchrl_actprm.settings import LogSettings, RLSettings
 from torchrl_actprm.trainers.monitor import Metrics, merit
 from torchrl_actprm.trainers.optimizer import Optimizer
+from torchrl_actprm.trainers.samples import Findings
 
 Usage = dict[str, dict[str, int]]
 
@@ -42,7 +43,7 @@ class Job:
     critic: Critic | None
     settings: LogSettings | RLSettings
     data: dict[str, Any]
-    validate: Callable[[int], Metrics]
+    validate: Callable[[int], Findings]
     episodes: Sequence[Episode] = ()
 
 
@@ -51,14 +52,14 @@ class Loop:
     """A training loop and all that it remembers.
 
     Args:
-        updates: given the number done, makes the next ones, and yields the metrics of each.
+        updates: given the number done, makes the next ones, and yields the findings of each.
         optimizer: the one that it steps.
         parts: by name, what each rank must get back to go on from between two updates.
         constants: weights that a resumed run could not make again.
         repeatable: whether its env may be given the same actions again.
     """
 
-    updates: Callable[[int], Generator[Metrics, None, None]]
+    updates: Callable[[int], Generator[Findings, None, None]]
     optimizer: Optimizer
     parts: dict[str, Stateful]
     constants: Sequence[Tensor] = ()

@@ -6,6 +6,7 @@ from torchrl_actprm._progress import note
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.modules.critic import Critic
 from torchrl_actprm.trainers.run import Run
+from torchrl_actprm.trainers.samples import Findings
 
 Metrics = dict[str, float]
 _SHOWN = {
@@ -46,7 +47,9 @@ class Monitor:
         self.run.save(self._lm, "final", critic=self._critic)
         self.run.note(**record)
 
-    def validated(self, update: int, metrics: Metrics) -> None:
+    def validated(self, update: int, found: Findings) -> None:
+        metrics = found.metrics
+        self.run.keep_samples("validation", found.samples, update)
         self.run.log("validation", metrics, update)
         if self._show and metrics:
             shown = (text.format(metrics[key]) for key, text in _SHOWN.items() if key in metrics)

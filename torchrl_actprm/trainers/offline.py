@@ -1,10 +1,11 @@
 """Evaluation without an env: generated actions against logged ones."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
 from torchrl_actprm._errors import ActPRMError
@@ -55,6 +56,38 @@ def _marks(logged: Message, made: Message) -> dict[str, bool]:
     }
 
 
+def is_match(logged: Message, made: Message) -> bool:
+    """Whether an action has the logged calls and arguments, or the logged words."""
+    return _marks(logged, made)["argument_match" if logged.tool_calls else "reply_match"]
+
+
+def replay(
+    episodes: Sequence[Episode],
+    policy: TensorDictModuleBase,
+    *,
+    num_envs: int,
+    calls_only: bool,
+    max_turns: int | None,
+    progress: bool,
+) -> Iterator[TensorDictBase]:
+    """Each logged step once, with the policy's action. Episodes are numbered in their order."""
+    lengths = [len(steps_of(episode, calls_only=calls_only)[:max_turns]) for episode in episodes]
+    if not (usable := [e for e, length in zip(episodes, lengths, strict=True) if length]):
+        raise ActPRMError("the logs have no step to evaluate on")
+    env = LogReplayEnv(
+        usable,
+        num_envs=min(num_envs, len(usable)),
+        calls_only=calls_only,
+        shuffle=False,
+        max_turns=max_turns,
+        max_episodes=len(usable),
+    )
+    with progress_bar("Acting", sum(lengths), show=progress) as advance:
+        for steps in play(env, policy):
+            yield steps
+            advance(len(steps))
+
+
 def evaluate_logs(
     episodes: Sequence[Episode],
     policy: TensorDictModuleBase,
@@ -84,25 +117,19 @@ def evaluate_logs(
         >>> evaluate_logs([log], LoggedPolicy())["reply_match"].rate
         1.0
     """
-    lengths = [len(steps_of(episode, calls_only=calls_only)[:max_turns]) for episode in episodes]
-    if not (usable := [e for e, length in zip(episodes, lengths, strict=True) if length]):
-        raise ActPRMError("the logs have no step to evaluate on")
-    env = LogReplayEnv(
-        usable,
-        num_envs=min(num_envs, len(usable)),
-        calls_only=calls_only,
-        shuffle=False,
-        max_turns=max_turns,
-        max_episodes=len(usable),
-    )
     marks = defaultdict(list)
-    with progress_bar("Acting", sum(lengths), show=progress) as advance:
-        for steps in play(env, policy):
-            actions = (get_objects(steps, key) for key in ("logged_action", "action"))
-            for logged, reply in zip(*actions, strict=True):
-                for name, right in _marks(logged, reply.message).items():
-                    marks[name].append(right)
-            advance(len(steps))
+    for steps in replay(
+        episodes,
+        policy,
+        num_envs=num_envs,
+        calls_only=calls_only,
+        max_turns=max_turns,
+        progress=progress,
+    ):
+        actions = (get_objects(steps, key) for key in ("logged_action", "action"))
+        for logged, reply in zip(*actions, strict=True):
+            for name, right in _marks(logged, reply.message).items():
+                marks[name].append(right)
     counts = {name: (sum(each), len(each)) for name, each in marks.items()}
     return {
         name: Rate(hits=hits, steps=count, rate=hits / count, ci95=wilson_interval(hits, count))

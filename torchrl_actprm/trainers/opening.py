@@ -3,7 +3,7 @@
 import hashlib
 import json
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -13,12 +13,13 @@ from filelock import FileLock, Timeout
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.files import RUN_LOCK, RUN_RECORD, check_new_run
-from torchrl_actprm.lm import weights
+from torchrl_actprm.data.values import Record
+from torchrl_actprm.lm import LanguageModel, weights
+from torchrl_actprm.settings import LogSettings, RLSettings
 from torchrl_actprm.trainers import checkpoints
 from torchrl_actprm.trainers.job import Job, Standing
 from torchrl_actprm.trainers.run import Run
 
-Record = dict[str, Any]
 # The weights do not depend on these. Worked examples count as data, wherever their file lies.
 _FREE = {"time_limit", "save_every", "eval_every", "patience", "logger", "ray", "examples"}
 
@@ -47,14 +48,21 @@ def _locked(folder: Path) -> Iterator[None]:
                 (folder / RUN_LOCK).unlink(missing_ok=True)
 
 
-def describe(job: Job, **more: Any) -> Record:
+def describe(
+    kind: str,
+    lm: LanguageModel,
+    data: Record,
+    settings: LogSettings | RLSettings,
+    notes: Mapping[str, Any] | None,
+    ranks: int = 1,
+) -> Record:
     """What a run's record says of its job."""
-    frozen = (p for p in job.lm.model.parameters() if not p.requires_grad and p.ndim == 2)
+    frozen = (p for p in lm.model.parameters() if not p.requires_grad and p.ndim == 2)
     samples = [matrix[0].bfloat16().contiguous() for matrix in frozen]  # Alike in any precision.
-    shapes = [list(parameter.shape) for parameter in job.lm.trainable_parameters()]
+    shapes = [list(parameter.shape) for parameter in lm.trainable_parameters()]
     marks = digest([shapes, weights.fingerprint(samples) if samples else []])
-    record = {"kind": job.kind, "model": job.lm.describe(), "weights": marks, "data": job.data}
-    return record | more | {"settings": asdict(job.settings)}
+    record = {"kind": kind, "model": lm.describe(), "weights": marks, "data": data}
+    return record | {"ranks": ranks, "notes": dict(notes or {}), "settings": asdict(settings)}
 
 
 def _identity(record: Record) -> Record:
@@ -78,12 +86,16 @@ def differences(was: Record, now: Record) -> str:
     return "; ".join(said.get(n, f"{n} was {before[n]!r} and is {after[n]!r}") for n in names)
 
 
+def check_same(out: Path, was: Record, now: Record) -> None:
+    if difference := differences(was, now):
+        raise ActPRMError(f"cannot resume {out}: {difference}; give the same, or a new --out")
+
+
 def _reopen(out: Path, record: Record) -> tuple[Run, checkpoints.State | None]:
     run = Run(out)
     if "ranks" not in run.record:
         raise ActPRMError(f"{out} was made without checkpoints; begin a new run with --from {out}")
-    if difference := differences(run.record, record):
-        raise ActPRMError(f"cannot resume {out}: {difference}; give the same, or a new --out")
+    check_same(out, run.record, record)
     state, resumes = checkpoints.load(out), run.record.get("resumes", 0) + 1
     if state is None and run.record.get("finished"):
         raise ActPRMError(f"{out} has finished, and has no checkpoint left; name a new --out")

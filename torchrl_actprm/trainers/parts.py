@@ -33,13 +33,16 @@ def make_sampler(
     )
 
 
-def make_scorer(lm: LanguageModel, settings: ActPRMSettings) -> ActionScorer:
+def make_scorer(
+    lm: LanguageModel, settings: ActPRMSettings, *, keep_best: bool = True
+) -> ActionScorer:
     return ActionScorer(
         lm,
         reward=settings.reward,
         frozen=settings.scorer == "base",
         length_penalty=settings.length_penalty,
         penalize="log" if settings.rule == "em" else "reward",
+        keep_best=keep_best,
     )
 
 

@@ -41,8 +41,8 @@ class Relabeller:
     scorer: ActionScorer
     num_envs: int
     calls_only: bool
-    only_missing: bool
-    top_k: int | None
+    only_missing: bool = False
+    top_k: int | None = None
     workers: int = 0
     ray: str | None = None
 

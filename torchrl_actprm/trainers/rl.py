@@ -24,13 +24,13 @@ from torchrl_actprm.objectives import GroupAdvantage, PolicyLoss, TurnGAE, TurnV
 from torchrl_actprm.settings import EVAL_TEMPERATURE, RLSettings
 from torchrl_actprm.trainers.job import Job, Loop, Stateful
 from torchrl_actprm.trainers.metrics import rl_metrics
-from torchrl_actprm.trainers.monitor import Metrics
 from torchrl_actprm.trainers.opening import digest
 from torchrl_actprm.trainers.optimizer import Optimizer, default_learning_rate
 from torchrl_actprm.trainers.run import Run
+from torchrl_actprm.trainers.samples import Findings, turn_samples
 from torchrl_actprm.trainers.session import Session, train
 from torchrl_actprm.trainers.source import Source
-from torchrl_actprm.trainers.validation import LIVE_ROWS, live_metrics
+from torchrl_actprm.trainers.validation import LIVE_ROWS, play_validation
 
 _Estimator = Callable[[TensorDictBase], TensorDictBase | None]
 _FULL_ENOUGH = 0.75  # Or a few late turns would double an update.
@@ -122,7 +122,7 @@ def _loop(job: Job, agent: Agent, env: WorldEnv, settings: RLSettings, session: 
     optimizer = Optimizer(agent.lm, job.critic, settings, session.team)
     estimate, memory = _estimator(job.critic, settings), _Memory(settings.seed)
 
-    def updates(done: int) -> Generator[Metrics, None, None]:
+    def updates(done: int) -> Generator[Findings, None, None]:
         """Collect, estimate, loss, step."""
         with source:
             batches = _estimated(_filled(source, settings.turns_per_update), estimate)
@@ -135,7 +135,8 @@ def _loop(job: Job, agent: Agent, env: WorldEnv, settings: RLSettings, session: 
                     for minibatch in minibatches(turns, settings, memory.generator)
                 ]
                 optimizer.decay()
-                yield rl_metrics(turns, episodes, torch.stack(steps).mean(0)) | {"faults": lost}
+                metrics = rl_metrics(turns, episodes, torch.stack(steps).mean(0))
+                yield Findings(metrics | {"faults": lost}, {"turns": turn_samples(turns)})
 
     parts: dict[str, Stateful] = {"memory": memory}
     if env.replayable:
@@ -187,11 +188,11 @@ def train_rl(
     make = partial(maker, max_turns=settings.max_turns)
     agent = partial(Agent, lm, think=settings.think, decoding=settings.decoding)
 
-    def validate(updates: int) -> dict[str, float]:
+    def validate(updates: int) -> Findings:
         count = settings.eval_episodes
         rows = min(count, LIVE_ROWS)
         tasks = make(num_envs=rows, rollouts=1, split="validation", max_episodes=count, seed=0)
-        return live_metrics(agent(temperature=EVAL_TEMPERATURE), tasks)
+        return play_validation(agent(temperature=EVAL_TEMPERATURE), tasks)
 
     world = make(
         num_envs=settings.num_envs,

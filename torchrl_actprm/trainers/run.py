@@ -16,6 +16,7 @@ from torchrl_actprm.data.files import (
     RUN_EXAMPLES,
     RUN_FORMAT,
     RUN_RECORD,
+    RUN_REPORT,
     PathLike,
     check_new_run,
     read_versioned,
@@ -28,7 +29,7 @@ from torchrl_actprm.settings import ActPRMSettings, LogSettings, RLSettings, SFT
 from torchrl_actprm.trainers import loggers
 
 _MODELS = ("best", "final")
-_TASKS = "tasks.json"
+_TASKS, _SAMPLES = "tasks.json", "samples"
 
 
 def _marks(episode: Episode) -> list[str]:
@@ -48,8 +49,24 @@ def _trained_tasks(folder: Path) -> list[str]:
     return read_versioned(path, RUN_FORMAT)["trained"] if path.is_file() else []
 
 
+def read_record(folder: Path) -> dict[str, Any]:
+    """The ``run.json`` of a run or a comparison."""
+    if not (folder / RUN_RECORD).is_file():
+        raise ActPRMError(f"{folder} is not a run folder: it has no {RUN_RECORD}")
+    return read_versioned(folder / RUN_RECORD, RUN_FORMAT)
+
+
+def write_record(folder: Path, settings: LogSettings | RLSettings, record: dict[str, Any]) -> None:
+    """A new folder's ``run.json``, with a copy of the user's worked examples."""
+    if isinstance(settings, ActPRMSettings) and settings.examples not in BUILT_IN:
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(settings.examples, folder / RUN_EXAMPLES)
+    whole = {"package": __version__, **record, "settings": asdict(settings)}
+    write_versioned(folder / RUN_RECORD, RUN_FORMAT, whole)
+
+
 class Run:
-    """A run's folder: ``run.json``, ``metrics/``, ``checkpoints/``, ``best/`` and ``final/``.
+    """A run's folder: ``run.json``, ``metrics/``, ``samples/``, ``checkpoints/`` and models.
 
     Attributes:
         folder: where it is.
@@ -58,27 +75,24 @@ class Run:
 
     def __init__(self, folder: PathLike) -> None:
         self.folder = Path(folder)
-        if not (self.folder / RUN_RECORD).is_file():
-            raise ActPRMError(f"{folder} is not a run folder: it has no {RUN_RECORD}")
-        self.record = read_versioned(self.folder / RUN_RECORD, RUN_FORMAT)
+        self.record = read_record(self.folder)
+        if self.record.get("kind") == "compare":
+            example = self.folder / "actprm" / "seed-0"
+            raise ActPRMError(f"{folder} is a comparison; name one of its runs, such as {example}")
         self._logger: loggers.Loggers | None = None
 
     @classmethod
     def create(cls, folder: PathLike, settings: LogSettings | RLSettings, **record: Any) -> Self:
         """Start a run in a new or empty folder."""
         check_new_run(folder)
-        record = {"package": __version__, **record, "settings": asdict(settings)}
-        if isinstance(settings, ActPRMSettings) and settings.examples not in BUILT_IN:
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(settings.examples, Path(folder) / RUN_EXAMPLES)
-        write_versioned(Path(folder) / RUN_RECORD, RUN_FORMAT, record)
+        write_record(Path(folder), settings, record)
         return cls(folder)
 
     def discard(self) -> None:
         """Remove what a run wrote before its first update, so that its folder can be used again."""
         self.close()
-        self._remove(loggers.FOLDER, "best", ".best.new", "tensorboard", "wandb")
-        for name in (RUN_EXAMPLES, _TASKS, RUN_RECORD):
+        self._remove(loggers.FOLDER, _SAMPLES, "best", ".best.new", "tensorboard", "wandb")
+        for name in (RUN_EXAMPLES, RUN_REPORT, _TASKS, RUN_RECORD):
             (self.folder / name).unlink(missing_ok=True)
 
     def _remove(self, *folders: str) -> None:
@@ -88,7 +102,11 @@ class Run:
 
     def rewind(self, trained: int, validated: int) -> None:
         """Undo what was logged after these updates, and clear up after a save that was cut off."""
-        loggers.trim(self.folder, {"train": trained, "validation": validated})
+        loggers.trim(self.folder, last := {"train": trained, "validation": validated})
+        for group, update in last.items():
+            for number, path in self._sample_files(group).items():
+                if number > update:
+                    path.unlink()
         for name in _MODELS:
             if (old := self.folder / f".{name}.old").exists() and not (self.folder / name).exists():
                 old.rename(self.folder / name)
@@ -97,9 +115,9 @@ class Run:
             self.record.pop("best", None)
 
     def set_aside(self, name: str) -> None:
-        """Move the models and the metrics into a folder of this name, with a warning."""
+        """Move the models, metrics and samples into a folder of this name, with a warning."""
         (aside := self.folder / name).mkdir(exist_ok=True)
-        for each in (*_MODELS, loggers.FOLDER):
+        for each in (*_MODELS, loggers.FOLDER, _SAMPLES):
             if (self.folder / each).exists():
                 (self.folder / each).rename(aside / each)
         self.note(updates=0)
@@ -151,6 +169,21 @@ class Run:
     def metrics(self) -> dict[str, list[tuple[int, float]]]:
         """Each metric's updates and values, by a name such as ``"train/loss_actprm"``."""
         return loggers.read(self.folder)
+
+    def _sample_files(self, group: str) -> dict[int, Path]:
+        paths = (self.folder / _SAMPLES / group).glob("*.json")
+        return dict(sorted((int(path.stem), path) for path in paths if path.stem.isdecimal()))
+
+    def samples(self, group: str) -> dict[int, dict[str, Any]]:
+        """The steps and episodes kept of ``"train"``, ``"validation"`` or ``"test"``, by update."""
+        return {
+            u: read_versioned(path, RUN_FORMAT) for u, path in self._sample_files(group).items()
+        }
+
+    def keep_samples(self, group: str, samples: dict[str, Any], update: int) -> None:
+        """Store them for the report, if there are any."""
+        if samples:
+            write_versioned(self.folder / _SAMPLES / group / f"{update}.json", RUN_FORMAT, samples)
 
     def note(self, **fields: Any) -> None:
         """Add to the record, or replace some of it."""

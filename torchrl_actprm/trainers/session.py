@@ -26,6 +26,7 @@ from torchrl_actprm.trainers.job import Job, Loop, Standing, added, counts
 from torchrl_actprm.trainers.monitor import Metrics, Monitor, competes
 from torchrl_actprm.trainers.packing import pack, unpack
 from torchrl_actprm.trainers.run import Run
+from torchrl_actprm.trainers.samples import Findings, is_kept
 from torchrl_actprm.trainers.signals import Stop
 from torchrl_actprm.trainers.team import Team, joined
 
@@ -60,7 +61,7 @@ class Session:
                 raise
         return self.team.first(lambda: cast(Monitor, self._monitor).run.close())
 
-    def _learn(self, updates: Iterator[Metrics]) -> None:
+    def _learn(self, updates: Iterator[Findings]) -> None:
         settings, standing = self._job.settings, self._standing
         check_collapse = CollapseCheck()
         self._between_updates()
@@ -70,10 +71,12 @@ class Session:
         with progress_bar("Training", total, show=self._show, time_limit=left) as advance:
             while not self._finished:
                 with self._stop.allowed():
-                    metrics = next(updates)
+                    found = next(updates)
                 standing.update += 1
-                metrics = self.team.combine_metrics(metrics) | self._costs()
+                metrics = self.team.combine_metrics(found.metrics) | self._costs()
                 if self._monitor is not None:
+                    if is_kept(standing.update) or standing.update == settings.updates:
+                        self._monitor.run.keep_samples("train", found.samples, standing.update)
                     self._monitor.run.log("train", metrics, standing.update)
                     check_collapse(standing.update, metrics)
                 advance(1)
@@ -126,9 +129,9 @@ class Session:
 
     def _validate(self) -> Metrics:
         with self._stop.allowed():
-            metrics = self._job.validate(self._standing.update)
-        cast(Monitor, self._monitor).validated(self._standing.update, metrics)
-        return metrics
+            found = self._job.validate(self._standing.update)
+        cast(Monitor, self._monitor).validated(self._standing.update, found)
+        return found.metrics
 
     def _take_note(self) -> None:
         parts = {name: part.state_dict() for name, part in self._loop.parts.items()}
@@ -215,7 +218,7 @@ def train(
     """Carry out a job in the folder ``out``."""
     check_extras(job.settings)
     with joined(job.lm.model.device, distributed=distributed) as team, ExitStack() as held:
-        record = opening.describe(job, ranks=team.size, notes=dict(notes or {}))
+        record = opening.describe(job.kind, job.lm, job.data, job.settings, notes, team.size)
         for other in team.gather(record):
             if difference := opening.differences(record, other):
                 raise ActPRMError(f"the ranks were given different jobs: {difference}")

@@ -12,28 +12,23 @@ from torchrl_actprm._errors import ActPRMError, ActPRMWarning
 from torchrl_actprm.collectors.stock import play
 from torchrl_actprm.data import Episode
 from torchrl_actprm.data.files import PathLike
-from torchrl_actprm.envs.replay import LogReplayEnv, steps_of
+from torchrl_actprm.envs.replay import LogReplayEnv
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import LoggedPolicy
 from torchrl_actprm.objectives import SFTLoss
 from torchrl_actprm.settings import SFTSettings
-from torchrl_actprm.trainers.corpus import Corpus, prepare
+from torchrl_actprm.trainers.corpus import Corpus, logged_thoughts, prepare
 from torchrl_actprm.trainers.job import Job, Loop
-from torchrl_actprm.trainers.monitor import Metrics
 from torchrl_actprm.trainers.optimizer import Optimizer, default_learning_rate
 from torchrl_actprm.trainers.run import Run
+from torchrl_actprm.trainers.samples import Findings
 from torchrl_actprm.trainers.session import Session, train
 from torchrl_actprm.trainers.source import Source
 
 
 def _resolved(settings: SFTSettings, lm: LanguageModel, corpus: Corpus) -> SFTSettings:
     """The settings with every default that depends on the model or the data filled in."""
-    thoughts = [
-        thought
-        for episode in corpus.train
-        for index in steps_of(episode, calls_only=settings.calls_only)[: settings.max_turns]
-        if (thought := episode.messages[index].logged_thought)
-    ]
+    thoughts = logged_thoughts(corpus.train, settings)
     if settings.think and not thoughts:
         raise ActPRMError("the logs have no thought to train on; relabel them, or pass --no-think")
     think = bool(thoughts) if settings.think is None else settings.think
@@ -81,13 +76,13 @@ def _loop(
     source = Source(env, LoggedPolicy(), frames_per_batch=frames)
     optimizer = Optimizer(loss.lm, None, settings, team)
 
-    def updates(done: int) -> Generator[Metrics, None, None]:
+    def updates(done: int) -> Generator[Findings, None, None]:
         """Collect, loss, step."""
         with source:
             for batch in source:
                 scalars = optimizer.step(loss.backward(batch), frames)
                 optimizer.decay()
-                yield {name: float(value) for name, value in scalars.items()} | {"steps": frames}
+                yield Findings({name: float(x) for name, x in scalars.items()} | {"steps": frames})
 
     return Loop(updates=updates, optimizer=optimizer, parts={"source": source})
 
@@ -121,9 +116,9 @@ def train_sft(
     chosen = _resolved(given, lm, corpus)
     loss = SFTLoss(lm, think=bool(chosen.think))
 
-    def validate(updates: int) -> dict[str, float]:
-        metrics = _held_out(loss, corpus.held_out, chosen) if corpus.held_out else {}
-        return metrics | (corpus.live_metrics(lm, chosen, loss.think) if updates else {})
+    def validate(updates: int) -> Findings:
+        found = Findings(_held_out(loss, corpus.held_out, chosen) if corpus.held_out else {})
+        return found | corpus.play(lm, chosen, think=loss.think) if updates else found
 
     job = Job(
         kind="sft",

@@ -17,6 +17,7 @@ from torchrl_actprm.settings import ActPRMSettings, LogSettings
 from torchrl_actprm.trainers.live import evaluate
 from torchrl_actprm.trainers.metrics import thought_metrics
 from torchrl_actprm.trainers.parts import make_sampler
+from torchrl_actprm.trainers.samples import STEPS, Findings, episode_samples, step_samples
 
 LIVE_ROWS = 32
 _FIGURES = {
@@ -26,9 +27,9 @@ _FIGURES = {
 }
 
 
-def held_out_metrics(
+def score_held_out(
     lm: LanguageModel, episodes: Sequence[Episode], settings: ActPRMSettings
-) -> dict[str, float]:
+) -> Findings:
     """The logged actions' mean likelihood a token, after one thought of each kind.
 
     No thought is picked by its score, and only state thoughts stay in the context, so no logged
@@ -51,15 +52,17 @@ def held_out_metrics(
         seed=settings.seed,
     )
     figures: dict[str, list[float]] = {name: [] for name in _FIGURES}
-    replies = []
+    replies, shown = [], []
     for steps in play(env, policy):
         replies += get_objects(steps, "action")
+        shown += step_samples(steps) if len(shown) < STEPS else []
         for name, key in _FIGURES.items():
             figures[name] += steps[key].exp().flatten().tolist()
         if len(replies) >= settings.eval_steps:
             break
     means = {name: fmean(values) for name, values in figures.items()}
-    return means | thought_metrics([reply.thought for reply in replies]) | {"steps": len(replies)}
+    metrics = means | thought_metrics([reply.thought for reply in replies])
+    return Findings(metrics | {"steps": len(replies)}, {"steps": shown[:STEPS]})
 
 
 def validation_env(name: str, settings: LogSettings, *, tools: bool) -> WorldEnv:
@@ -73,7 +76,8 @@ def validation_env(name: str, settings: LogSettings, *, tools: bool) -> WorldEnv
     )
 
 
-def live_metrics(agent: Agent, env: WorldEnv) -> dict[str, float]:
+def play_validation(agent: Agent, env: WorldEnv) -> Findings:
     result = evaluate(env, agent)
     names = ("success_rate", "mean_return", "mean_turns", "faults", "score")
-    return {name: value for name in names if (value := getattr(result, name)) is not None}
+    metrics = {name: value for name in names if (value := getattr(result, name)) is not None}
+    return Findings(metrics, {"episodes": episode_samples(result.transcripts)})

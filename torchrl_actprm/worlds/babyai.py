@@ -5,7 +5,7 @@ import io
 import threading
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from itertools import count
+from itertools import count, product
 from typing import Any
 
 import gymnasium
@@ -36,6 +36,10 @@ _STDOUT = threading.Lock()  # Redirections that overlapped would restore each ot
 def level_ids() -> dict[str, str]:
     """gymnasium's id of each of minigrid's BabyAI levels."""
     return {name.split("-")[1]: name for name in gymnasium.registry if name.startswith("BabyAI-")}
+
+
+def level_names() -> list[str]:
+    return [*level_ids(), *MIXED_LEVELS]
 
 
 class _Plan(list[Any]):
@@ -69,7 +73,7 @@ class BabyAIWorld(World):
     replayable = True
 
     def __init__(self, level: str, *, actions: ActionForm = "commands") -> None:
-        if level not in (names := [*level_ids(), *MIXED_LEVELS]):
+        if level not in (names := level_names()):
             close = difflib.get_close_matches(level, names) or ["GoToObj", "GoToLocal", "PickupLoc"]
             raise ActPRMError(f"BabyAI has no level {level!r}; try {', '.join(close)}")
         self._name, self._id = level, level_ids().get(level)
@@ -80,6 +84,28 @@ class BabyAIWorld(World):
         level = self._level
         ahead = level.grid.get(*level.front_pos)
         return (*level.agent_pos, level.agent_dir, ahead, getattr(ahead, "is_open", None))
+
+    def view(self) -> str:
+        """What the agent sees now."""
+        return describe(self._level)
+
+    def layout(self) -> dict[str, Any]:
+        """The whole grid now, for drawing. The agent faces right, after its quarter turns."""
+        level, (_, visible) = self._level, self._level.gen_obs_grid()
+        cells = {xy: level.grid.get(*xy) for xy in product(range(level.width), range(level.height))}
+        things = {xy: thing for xy, thing in cells.items() if thing is not None}
+        return {
+            "width": level.width,
+            "height": level.height,
+            "agent": (*map(int, level.agent_pos), level.agent_dir),
+            "visible": [xy for xy in cells if (at := level.relative_coords(*xy)) and visible[at]],
+            "walls": [xy for xy, thing in things.items() if thing.type == "wall"],
+            "things": [
+                (*xy, "open door" if getattr(thing, "is_open", False) else thing.type, thing.color)
+                for xy, thing in things.items()
+                if thing.type != "wall"
+            ],
+        }
 
     def reset(self, task: int) -> Conversation:
         made: Any = mixed_level(self._name, task) if self._id is None else gymnasium.make(self._id)
@@ -94,7 +120,7 @@ class BabyAIWorld(World):
         messages = (
             Message("system", f"You are in a grid world. {self._moves.rule}"),
             Message("user", f"Mission: {self._level.mission}"),
-            Message("user", describe(self._level)),
+            Message("user", self.view()),
         )
         return Conversation(messages, tools=self._moves.tools, admissible=self._moves.admissible)
 
@@ -102,7 +128,7 @@ class BabyAIWorld(World):
         self._turns += 1
         truncated = self._turns >= self._level.max_steps
         if (name := self._moves.read(action)) is None:
-            text = f"{self._moves.refusal}\n{describe(self._level)}"
+            text = f"{self._moves.refusal}\n{self.view()}"
             return Outcome(observation=text, truncated=truncated, invalid=True)
         if self._advice is None:  # A bot that misses a step loses track, so a new one will plan.
             self._bot = None
@@ -112,7 +138,7 @@ class BabyAIWorld(World):
         _, reward, terminated, _, _ = self._level.step(move)
         effect = "Nothing happened." if self._snapshot() == before else effect
         return Outcome(
-            observation=f"{effect}\n{describe(self._level)}",
+            observation=f"{effect}\n{self.view()}",
             reward=float(reward > 0),
             terminated=terminated,
             truncated=truncated,

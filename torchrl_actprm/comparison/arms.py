@@ -1,0 +1,160 @@
+"""How each arm is trained. Any piece of the work is done once, by whichever process locks it."""
+
+import gc
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+from torchrl_actprm._progress import note, progress_bar
+from torchrl_actprm.data import Episode, read_logs
+from torchrl_actprm.data.files import (
+    RUN_FORMAT,
+    RUN_RECORD,
+    PathLike,
+    read_versioned,
+    write_versioned,
+)
+from torchrl_actprm.data.resumable import ResumableFile
+from torchrl_actprm.data.traces import lines_of
+from torchrl_actprm.lm import LanguageModel
+from torchrl_actprm.settings import ActPRMSettings, Arm, LogSettings, SFTSettings
+from torchrl_actprm.trainers import Run, train_actprm, train_sft
+from torchrl_actprm.trainers.monitor import merit
+from torchrl_actprm.trainers.parts import make_sampler, make_scorer
+from torchrl_actprm.trainers.relabel import Relabeller
+
+Loader = Callable[[PathLike], LanguageModel]
+Cost = dict[str, float]
+_OF_THE_REWARD = ("top_k", "estimator", "lmbda", "critic_coeff", "critic_learning_rate")
+
+
+def arm_settings(arm: Arm, settings: ActPRMSettings) -> ActPRMSettings | SFTSettings:
+    """Every arm has the same updates, steps, rate and validations."""
+    if arm == "actprm":
+        return settings
+    if arm == "uniform":
+        unused = {name: getattr(ActPRMSettings, name) for name in _OF_THE_REWARD}
+        return replace(settings, weighting="uniform", **unused)
+    shared = {field.name: getattr(settings, field.name) for field in fields(LogSettings)}
+    shared |= {} if settings.num_envs is None else {"num_envs": settings.num_envs}
+    return SFTSettings(think=arm != "action-only", **shared)
+
+
+def total(costs: Sequence[Cost]) -> Cost:
+    return {key: sum(cost[key] for cost in costs) for key in ("seconds", "tokens")}
+
+
+def _cost(run: Run) -> Cost:
+    tokens = sum(count["computed"] for count in run.record["tokens"].values())
+    return {"seconds": run.record["seconds"], "tokens": tokens}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arms:
+    """The training of a comparison, kept in its folder.
+
+    Args:
+        folder: the comparison's.
+        model: what every arm starts from.
+        load: loads it, or a run's model.
+        episodes: the logs, without the test tasks.
+        settings: those of Act-PRM, with the first seed.
+        learning_rates: each arm tries them on that seed. If there are none, it takes the settings'.
+        wait: whether to wait for work that another process holds, or to raise ``Timeout``.
+        progress: whether to show progress on stderr.
+    """
+
+    folder: Path
+    model: PathLike
+    load: Loader
+    episodes: Sequence[Episode]
+    settings: ActPRMSettings
+    learning_rates: Sequence[float]
+    wait: bool
+    progress: bool
+
+    def lock(self, path: Path) -> FileLock:
+        """The right to make this file or folder."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return FileLock(path.with_name(f".{path.name}.lock"), blocking=self.wait)
+
+    def loaded(self, source: PathLike, seed: int) -> LanguageModel:
+        gc.collect()  # The last model must be gone, as two may not fit.
+        torch.manual_seed(seed)
+        return self.load(source)
+
+    def say(self, text: str) -> None:
+        if self.progress:
+            note(text)
+
+    def trained(self, arm: Arm, seed: int) -> tuple[Run, Cost]:
+        """An arm's run, at the rate that validated best, and all that it took to get there."""
+        episodes, costs = self._traces(seed) if arm == "relabelled" else (self.episodes, [])
+        if seed == self.settings.seed and self.learning_rates:
+            named = {rate: f"seed-{seed}-lr-{rate!r}" for rate in self.learning_rates}
+        elif self.learning_rates:
+            tuned = self.trained(arm, self.settings.seed)[0]
+            named = {tuned.record["settings"]["learning_rate"]: f"seed-{seed}"}
+        else:
+            named = {self.settings.learning_rate: f"seed-{seed}"}
+        settings = arm_settings(arm, replace(self.settings, seed=seed))
+        runs = [
+            self._run(self.folder / arm / name, episodes, replace(settings, learning_rate=rate))
+            for rate, name in named.items()
+        ]
+        best = max(runs, key=lambda run: merit(run.record["best"]))
+        return best, total([*costs, *map(_cost, runs)])
+
+    def _run(
+        self, out: Path, episodes: Sequence[Episode], settings: ActPRMSettings | SFTSettings
+    ) -> Run:
+        with self.lock(out):
+            record = Run(out).record if (out / RUN_RECORD).is_file() else {}
+            if record.get("finished"):
+                return Run(out)
+            if settings.time_limit is not None:  # An interruption must not add to an arm's time.
+                left = max(0.0, settings.time_limit - record.get("seconds", 0))
+                settings = replace(settings, time_limit=left)
+            self.say(f"Training {out}.")
+            train: Any = train_sft if isinstance(settings, SFTSettings) else train_actprm
+            lm = self.loaded(self.model, settings.seed)
+            return train(lm, episodes, out, settings=settings, resume=True, progress=self.progress)
+
+    def _traces(self, seed: int) -> tuple[list[Episode], list[Cost]]:
+        """The logs as this seed's Act-PRM run relabels them."""
+        teacher, cost = self.trained("actprm", seed)
+        path = self.folder / "relabelled" / f"traces-{seed}.jsonl"
+        account = path.with_suffix(".cost.json")
+        with self.lock(path):
+            if not path.exists():
+                self.say(f"Relabelling the logs with {teacher.folder}.")
+                self._relabel(teacher, replace(self.settings, seed=seed), path, account)
+        return read_logs(path), [cost, read_versioned(account, RUN_FORMAT)]
+
+    def _relabel(self, teacher: Run, settings: ActPRMSettings, path: Path, account: Path) -> None:
+        lm, count = self.loaded(teacher.best, settings.seed), settings.num_thoughts
+        job = Relabeller(
+            sampler=make_sampler(lm, settings, proposal="hindsight", num_thoughts=count),
+            scorer=make_scorer(lm, settings),
+            num_envs=settings.episodes_at_once,
+            calls_only=settings.calls_only,
+        )
+        output = ResumableFile(path, resume=True, overwrite=True)
+        output.begin({"weights": teacher.record["id"]})
+        earlier = [read_versioned(account, RUN_FORMAT)] if output.done else []
+        steps = sum(len(job.steps(episode)) for episode in self.episodes[output.done :])
+        start = time.monotonic()
+        with progress_bar("Relabelling", steps, show=self.progress) as advance:
+            for episode in job.stream(self.episodes, advance, skip=output.done):
+                own = {
+                    "seconds": time.monotonic() - start,
+                    "tokens": lm.tokens["inference"].computed,
+                }
+                write_versioned(account, RUN_FORMAT, total([*earlier, own]))
+                output.add(lines_of(episode, view="state", inline=False))
+        output.finish()

@@ -1,0 +1,114 @@
+"""The test that every arm takes: the same live tasks, and the same logged steps."""
+
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torchrl_actprm._errors import ActPRMError, ActPRMWarning
+from torchrl_actprm._tensordicts import get_objects
+from torchrl_actprm.data import Episode
+from torchrl_actprm.data.splits import opening_of, task_of
+from torchrl_actprm.data.values import Record
+from torchrl_actprm.envs import WorldEnv, make_env
+from torchrl_actprm.envs.registry import action_options
+from torchrl_actprm.lm import LanguageModel, Span
+from torchrl_actprm.modules import Agent
+from torchrl_actprm.settings import EVAL_EPISODES, EVAL_TEMPERATURE, ActPRMSettings
+from torchrl_actprm.trainers import evaluate
+from torchrl_actprm.trainers.offline import is_match, replay
+from torchrl_actprm.trainers.samples import episode_samples
+from torchrl_actprm.trainers.validation import LIVE_ROWS
+
+
+def _identity(episode: Episode) -> tuple[str, str]:
+    return str(episode.task_id), opening_of(episode)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exam:
+    """Measures a model on tasks that no training or validation has seen.
+
+    Args:
+        settings: they name the env, if there is one.
+        episodes: how many of its test tasks to play. By default, each listed one, or 100.
+        tools: whether the logs' actions are tool calls.
+        logs: those of the test tasks. Each has a step.
+        studied: the other logs.
+        progress: whether to show progress on stderr.
+    """
+
+    settings: ActPRMSettings
+    episodes: int | None
+    tools: bool
+    logs: Sequence[Episode]
+    studied: Sequence[Episode]
+    progress: bool
+
+    def env(self, name: str) -> WorldEnv:
+        env = make_env(
+            name,
+            num_envs=min(self.episodes or LIVE_ROWS, LIVE_ROWS),
+            split="test",
+            max_turns=self.settings.env_max_turns,
+            **action_options(name, tools=self.tools),
+        )
+        if env.tasks is not None and (self.episodes or 0) > len(env.tasks):
+            raise ActPRMError(f"{name} has only {len(env.tasks)} test tasks; lower test_episodes")
+        env.max_episodes = self.episodes or len(env.tasks or range(EVAL_EPISODES))
+        return env
+
+    def __call__(self, lm: LanguageModel, *, think: bool, seed: int) -> Record:
+        """Each task's counts, in an order that is the same for every model."""
+        agent = Agent(lm, think=think, temperature=EVAL_TEMPERATURE, seed=seed)
+        live = {} if self.settings.env is None else self._live(agent, self.settings.env)
+        agent.decoding = "free"
+        return live | (self._offline(agent) if self.logs else {})
+
+    def _live(self, agent: Agent, name: str) -> Record:
+        result = evaluate(self.env(name), agent, progress=self.progress)
+        if result.faults == result.episodes:
+            raise ActPRMError(
+                "every test episode was lost to a fault; the warnings give the causes"
+            )
+        studied = set(map(_identity, self.studied))
+        if leaked := sum(_identity(episode) in studied for episode in result.transcripts):
+            text = f"{leaked} test tasks of {name} are in the logs, so success is overstated"
+            warnings.warn(text, ActPRMWarning, stacklevel=2)
+        return {
+            "won": [int(episode.reward == 1) for episode in result.transcripts],
+            "faults": result.faults,
+            "episodes": episode_samples(result.transcripts),
+        }
+
+    def _offline(self, agent: Agent) -> Record:
+        """The logged action is scored after the same thought from which the agent acted."""
+        chat, settings = agent.lm.chat, self.settings
+        tasks: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for steps in replay(
+            self.logs,
+            agent,
+            num_envs=settings.episodes_at_once,
+            calls_only=settings.calls_only,
+            max_turns=settings.max_turns,
+            progress=self.progress,
+        ):
+            columns = (get_objects(steps, k) for k in ("observation", "logged_action", "action"))
+            spans, matches = [], []
+            for state, logged, reply in zip(*columns, strict=True):
+                lead = chat.no_thought if reply.thought is None else reply.thought.tokens
+                tokens = chat.action_tokens(logged)
+                prompt = chat.prompt(state, action_length=len(tokens))
+                spans.append(Span(prompt, lead + tokens, start=len(lead)))
+                matches.append(is_match(logged, reply.message))
+            numbers = steps["episode"].flatten().tolist()
+            for number, hit, score in zip(numbers, matches, agent.lm.score(spans), strict=True):
+                counts = {
+                    "steps": 1,
+                    "hits": hit,
+                    "tokens": len(score),
+                    "nats": -score.sum().item(),
+                }
+                tasks[task_of(self.logs[number])].update(counts)
+        names = ("steps", "hits", "tokens", "nats")
+        return {name: [tasks[task][name] + 0 for task in sorted(tasks)] for name in names}

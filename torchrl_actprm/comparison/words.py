@@ -1,0 +1,107 @@
+"""A comparison's results as a table and as sentences, for the terminal and the report alike."""
+
+from torchrl_actprm._progress import duration
+from torchrl_actprm.comparison.results import BASELINE
+from torchrl_actprm.data.values import Record
+
+NAMES = {
+    "base": "The base model",
+    "action-only": "Action-only cloning",
+    "actprm": "Act-PRM",
+    "relabelled": "Cloning on relabelled traces",
+    "logged": "Cloning on the logs' thoughts",
+    "uniform": "Act-PRM with uniform weights",
+}
+# For each measure: its title, the forms of a value and of a difference, and the difference's unit.
+_FORMS = {
+    "success": ("Live success", "{percent:.1f}%", "{percent:+.1f}", "points"),
+    "accuracy": ("Action accuracy", "{percent:.1f}%", "{percent:+.1f}", "points"),
+    "perplexity": ("Action perplexity", "{value:.4g}", "{value:.2f}", "times"),
+}
+
+
+def _span(figure: Record | None, form: str, unit: str = "") -> str:
+    if figure is None:
+        return ""
+    numbers = [figure["value"], *(figure["ci95"] or ())]
+    value, *ends = (form.format(value=number, percent=100 * number) for number in numbers)
+    return " ".join(filter(None, [value, unit, f"({' to '.join(ends)})" * bool(ends)]))
+
+
+def title(measure: str) -> str:
+    return _FORMS[measure][0]
+
+
+def measures(results: Record) -> list[str]:
+    """Those that were taken, the most telling first."""
+    return [name for name in _FORMS if any(name in arm for arm in results["arms"].values())]
+
+
+def tables(results: Record) -> list[list[list[str]]]:
+    """One for each measure, and one of the compute. The first row of each has the headings."""
+    arms, found = results["arms"], []
+    for name in measures(results):
+        _, form, gap, unit = _FORMS[name]
+        rows = [[title(name), "Mean (95% interval)", "Against action-only", "By seed"]]
+        for arm, figures in arms.items():
+            own = figures[name]
+            seeds = ", ".join(form.format(value=x, percent=100 * x) for x in own["by_seed"])
+            rows.append(
+                [NAMES[arm], _span(own, form), _span(own.get("difference"), gap, unit), seeds]
+            )
+        found.append(rows)
+    costs = [
+        [NAMES[arm], duration(figures["seconds"]), f"{figures['tokens']:,.0f}"]
+        for arm, figures in arms.items()
+        if arm != "base"
+    ]
+    return found + [[["Compute a seed", "Time", "Tokens"], *costs]] * bool(costs)
+
+
+def _verdict(arm: str, measure: str, difference: Record) -> str:
+    *_, gap, unit = _FORMS[measure]
+    size = f"{title(measure).lower()}, {_span(difference, gap, unit)}"
+    if difference["ci95"] is None:
+        return f"{NAMES[arm]}: one test task cannot tell it from action-only cloning ({size})."
+    (low, high), tie = difference["ci95"], int(measure == "perplexity")
+    if low <= tie <= high:
+        return f"{NAMES[arm]}: its difference from action-only cloning is within noise: {size}."
+    better = (low > tie) != (measure == "perplexity")
+    return f"{NAMES[arm]} is {'better' if better else 'worse'} than action-only cloning: {size}."
+
+
+def verdicts(results: Record) -> list[str]:
+    """What the results say, and what they cannot. With an env, only live success is judged."""
+    arms, taken = results["arms"], measures(results)
+    judged = taken[:1] if "success" in taken else taken
+    said = [
+        _verdict(arm, name, figures[name]["difference"])
+        for arm, figures in arms.items()
+        for name in judged
+        if "difference" in figures[name]
+    ]
+    return said + _caveats(results)
+
+
+def _caveats(results: Record) -> list[str]:
+    arms, tested, planned = (results[key] for key in ("arms", "tested", "planned"))
+    faults = sum(figures["faults"] for figures in arms.values())
+    lone = any(len(figures["seeds"]) == 1 for arm, figures in arms.items() if arm != "base")
+    caveats = {
+        f"Unfinished: {tested} of {planned} models have been tested.": tested < planned,
+        "Without the action-only arm there is no difference to judge.": BASELINE not in arms,
+        "With one seed, an interval covers the choice of tasks but not the luck of training.": lone,
+        f"{faults} test episodes were lost to faults, and count as not won.": faults,
+        "With no env, these figures show fit to the logs, and fit is not skill.": not results[
+            "env"
+        ],
+    }
+    return [text for text, applies in caveats.items() if applies]
+
+
+def scope(results: Record) -> str:
+    """What every arm was tested on."""
+    first = next(iter(results["arms"].values()))
+    parts = {"success": f"test tasks of {results['env']}", "accuracy": "logged steps of test tasks"}
+    sizes = (f"{first[name]['units']} {text}" for name, text in parts.items() if name in first)
+    return f"Each model was tested on the same {' and '.join(sizes)}."

@@ -1,0 +1,60 @@
+"""What the page shows of a comparison."""
+
+from pathlib import Path
+
+from torchrl_actprm.comparison import words
+from torchrl_actprm.comparison.results import read_scores, summarise
+from torchrl_actprm.data.files import RUN_RECORD
+from torchrl_actprm.data.values import Record
+from torchrl_actprm.report.charts import axis, chart
+from torchrl_actprm.report.runs import played, progress, run_view
+from torchrl_actprm.trainers import Run
+
+_CURVES = {
+    "validation/success_rate": "Live success on validation tasks",
+    "train/loss_actprm": "Act-PRM's loss",
+    "train/loss_sft": "Cloning's loss",
+}
+
+
+def _intervals(results: Record) -> Record:
+    """The most telling measure of each arm, which is always a share."""
+    measure = words.measures(results)[0]
+    return {
+        "title": words.title(measure),
+        "x": axis([0, 1], 230, 700),
+        "rows": {words.NAMES[arm]: own[measure] for arm, own in results["arms"].items()},
+    }
+
+
+def comparison_view(folder: Path, record: Record) -> Record:
+    """With the steps of its first Act-PRM run, where it has one."""
+    results, env = summarise(folder, record), record["settings"]["env"]
+    runs = [Run(path.parent) for path in sorted(folder.glob(f"*/seed-*/{RUN_RECORD}"))]
+    curves = {run: run.metrics() for run in runs}
+    charts = []
+    for name, title in _CURVES.items():
+        by_arm: dict[str, list[list[tuple[int, float]]]] = {}
+        for run in (run for run in runs if name in curves[run]):
+            by_arm.setdefault(run.folder.parent.name, []).append(curves[run][name])
+        charts += [chart(title, by_arm)] if by_arm else []
+    tested = [
+        played(f"{words.NAMES[arm]}, seed {seed}: test tasks", env, scores["episodes"])
+        for arm, by_seed in read_scores(folder, record).items()
+        for seed, scores in list(by_seed.items())[:1]
+        if "episodes" in scores
+    ]
+    names = {run: run.folder.relative_to(folder).as_posix() for run in runs}
+    inner = next((run for run in runs if run.folder.parent.name == "actprm"), None)
+    steps = {} if inner is None else run_view(inner) | {"inner": names[inner]}
+    return steps | {
+        "facts": ["Comparison", record["model"]["base"], env or "no env"],
+        "verdicts": words.verdicts(results),
+        "scope": results["arms"] and words.scope(results),
+        "intervals": results["arms"] and _intervals(results),
+        "tables": words.tables(results),
+        "runs": [["Run", "Progress"], *([names[r], progress(r, curves[r])] for r in runs)],
+        "charts": charts,
+        "all_charts": [],
+        "plays": tested,
+    }
