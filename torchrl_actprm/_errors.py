@@ -23,10 +23,11 @@ class Remedy(str):
         return any(isinstance(note, cls) for note in getattr(error, "__notes__", ()))
 
 
-def require(extra: str) -> None:
-    """Refuse to go on without an extra, whose library has its name."""
-    if find_spec(extra) is None:
-        raise ActPRMError(f'{extra} is not installed; run: pip install "torchrl_actprm[{extra}]"')
+def require(module: str, *, extra: str | None = None) -> None:
+    """Refuse to go on without an extra's library. By default, the extra has the library's name."""
+    if find_spec(module) is None:
+        remedy = f'pip install "torchrl_actprm[{extra or module}]"'
+        raise ActPRMError(f"{module} is not installed; run: {remedy}")
 
 
 @contextmanager

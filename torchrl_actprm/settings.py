@@ -3,18 +3,27 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, get_origin, get_type_hints
 
+from torchrl_actprm._choices import Decoding, RewardKind, Rule, Views
 from torchrl_actprm._errors import ActPRMError, check_choice, check_range, require
 
 # Not 0, at which an agent with a short history can repeat one mistake until the turn limit.
 EVAL_TEMPERATURE = 0.7
 EVAL_EPISODES = 100
 
+_TimeLimit = Annotated[float | None, "Start no update after this many seconds."]
+_LearningRate = Annotated[
+    float | None, "Falls linearly over the run. By default 1e-4, or 1e-5 without LoRA."
+]
+_MaxGradNorm = Annotated[float, "Clip the gradient to this norm."]
+_EvalEvery = Annotated[int, "Updates between validations, each of which saves the model."]
+_Lambda = Annotated[float, "GAE's lambda."]
+_CriticCoeff = Annotated[float, "Weighs the critic's squared error."]
+_CriticRate = Annotated[float, "Of the critic's head."]
 _SaveEvery = Annotated[int, "Updates between checkpoints. Each validation saves one too."]
 _Patience = Annotated[int | None, "Stop after this many validations in a row with no gain."]
 _Logger = Annotated[Literal["csv", "tensorboard", "wandb"], "Where metrics go, beside the files."]
 _Workers = Annotated[int, "Processes that collect. With 0, the learner does."]
 _Ray = Annotated[str | None, "Run the workers on Ray: local, or a cluster's address."]
-Rule = Literal["em", "raw", "centered", "top-k", "uniform"]
 Arm = Literal["base", "action-only", "actprm", "relabelled", "logged", "uniform"]
 Preset = Literal["bandit", "nobandit", "babyai"]
 _PAPER = {"proposal": "hindsight", "frozen_hindsight": False, "view": "hindsight"}
@@ -92,14 +101,12 @@ class LogSettings:
     updates: Annotated[int | None, "Optimizer steps. By default, about one pass over the logs."] = (
         None
     )
-    time_limit: Annotated[float | None, "Start no update after this many seconds."] = None
+    time_limit: _TimeLimit = None
     steps_per_update: Annotated[int, "Logged steps an update, at least."] = 16
-    learning_rate: Annotated[
-        float | None, "Falls linearly over the run. By default 1e-4, or 1e-5 without LoRA."
-    ] = None
-    max_grad_norm: Annotated[float, "Clip the gradient to this norm."] = 1.0
+    learning_rate: _LearningRate = None
+    max_grad_norm: _MaxGradNorm = 1.0
     held_out: Annotated[float, "The share of the tasks kept for validation."] = 0.1
-    eval_every: Annotated[int, "Updates between validations, each of which saves the model."] = 25
+    eval_every: _EvalEvery = 25
     eval_steps: Annotated[int, "Held-out steps that a validation scores."] = 32
     env: Annotated[
         str | None, "A live env whose validation tasks pick the best checkpoint, by success."
@@ -154,9 +161,9 @@ class ActPRMSettings(LogSettings):
     frozen_hindsight: Annotated[bool, "Draw hindsight thoughts from the base model."] = True
     examples: Annotated[str, "Worked examples: generic, babyai or a file."] = "generic"
     temperature: Annotated[float, "Of the proposals."] = 1.0
-    reward: Annotated[
-        Literal["mean", "exact"], "The action's likelihood a token, or its whole likelihood."
-    ] = "mean"
+    reward: Annotated[RewardKind, "The action's likelihood a token, or its whole likelihood."] = (
+        "mean"
+    )
     scorer: Annotated[Literal["policy", "base"], "The model that gives the reward."] = "policy"
     length_penalty: Annotated[float, "What a thought of the greatest length loses."] = 0.0
     weighting: Annotated[
@@ -169,11 +176,11 @@ class ActPRMSettings(LogSettings):
         Literal["group", "gae", "vtrace"],
         "In rollouts mode: weigh returns within the group, or take advantages from a critic.",
     ] = "group"
-    lmbda: Annotated[float, "GAE's lambda."] = 0.95
-    critic_coeff: Annotated[float, "Weighs the critic's squared error."] = 0.5
-    critic_learning_rate: Annotated[float, "Of the critic's head."] = 1e-2
+    lmbda: _Lambda = 0.95
+    critic_coeff: _CriticCoeff = 0.5
+    critic_learning_rate: _CriticRate = 1e-2
     view: Annotated[
-        Literal["state", "hindsight", "both"],
+        Views,
         "Train thought and action on the state, or the thought on state and action, or both.",
     ] = "state"
     kl_coeff: Annotated[float, "Weighs the thoughts' KL to the base model."] = 0.0
@@ -228,7 +235,7 @@ class ActPRMSettings(LogSettings):
 
     @classmethod
     def from_preset(cls, name: Preset, **changes: Any) -> Self:
-        """The paper's ``bandit`` or ``nobandit`` settings, with these changes."""
+        """The paper's ``bandit`` or ``nobandit`` settings, or ours for ``babyai``, with changes."""
         check_choice("preset", name, Preset)
         return cls(**PRESETS[name] | changes)
 
@@ -280,14 +287,14 @@ class RLSettings:
         "Where advantages come from. Group needs no critic, and plays each task several times.",
     ] = "gae"
     gamma: Annotated[float, "The discount a turn."] = 0.95
-    lmbda: Annotated[float, "GAE's lambda."] = 0.95
+    lmbda: _Lambda = 0.95
     rho_thresh: Annotated[float, "V-trace's clip on a turn's own ratio."] = 1.0
     c_thresh: Annotated[float, "V-trace's clip on the ratios of its trace."] = 1.0
     group_size: Annotated[int, "Plays of each task, for the group estimator."] = 4
     normalize: Annotated[bool, "Standardise each update's advantages."] = True
     think: Annotated[bool, "Think before each action."] = True
     decoding: Annotated[
-        Literal["auto", "free", "admissible"],
+        Decoding,
         "Generate actions, or choose among the env's. Auto chooses if it can.",
     ] = "auto"
     temperature: Annotated[float, "At which the agent explores."] = 1.0
@@ -303,18 +310,16 @@ class RLSettings:
     clip_epsilon: Annotated[float, "How far a token's ratio may move from 1."] = 0.2
     entropy_coeff: Annotated[float, "Weighs a reply's entropy."] = 0.0
     kl_coeff: Annotated[float, "Weighs a reply's KL to the policy that the run began with."] = 0.01
-    critic_coeff: Annotated[float, "Weighs the critic's squared error."] = 0.5
-    critic_learning_rate: Annotated[float, "Of the critic's head."] = 1e-2
+    critic_coeff: _CriticCoeff = 0.5
+    critic_learning_rate: _CriticRate = 1e-2
     critic_warmup: Annotated[int, "The first updates, which train that head alone."] = 0
     updates: Annotated[int, "Batches to learn from."] = 100
-    time_limit: Annotated[float | None, "Start no update after this many seconds."] = None
+    time_limit: _TimeLimit = None
     epochs: Annotated[int, "Passes over each batch."] = 1
     minibatch_size: Annotated[int, "Turns an optimizer step, at most."] = 32
-    learning_rate: Annotated[
-        float | None, "Falls linearly over the run. By default 1e-4, or 1e-5 without LoRA."
-    ] = None
-    max_grad_norm: Annotated[float, "Clip the gradient to this norm."] = 1.0
-    eval_every: Annotated[int, "Updates between validations, each of which saves the model."] = 10
+    learning_rate: _LearningRate = None
+    max_grad_norm: _MaxGradNorm = 1.0
+    eval_every: _EvalEvery = 10
     eval_episodes: Annotated[int, "Validation tasks played each time."] = 64
     save_every: _SaveEvery = 5
     patience: _Patience = None

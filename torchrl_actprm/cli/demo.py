@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from torchrl_actprm._choices import Decoding
 from torchrl_actprm._progress import note
 from torchrl_actprm.cli import options
 from torchrl_actprm.cli.compare import report
@@ -51,7 +52,6 @@ def demo(
     from torchrl_actprm import trainers
     from torchrl_actprm.envs import make_env
     from torchrl_actprm.modules import Agent
-    from torchrl_actprm.modules.agent import Decoding
     from torchrl_actprm.trainers.parts import make_sampler, make_scorer
     from torchrl_actprm.trainers.samples import episode_samples
 

@@ -12,7 +12,8 @@ import typer
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.cli import options, reading
-from torchrl_actprm.data import Conversation, Episode, successful, write_logs
+from torchrl_actprm.data import Conversation, Episode, write_logs
+from torchrl_actprm.data.conversation import as_text
 from torchrl_actprm.data.logs import warn_of
 
 if TYPE_CHECKING:
@@ -48,10 +49,7 @@ def _sample(episode: Episode, chat: "Chat | None") -> dict[str, str]:
     if chat is not None:
         prompt = chat.prompt(Conversation(tuple(past), tools=episode.tools))
         return {"prompt": chat.decode(prompt), "action": chat.decode(chat.action_tokens(action))}
-    texts = [
-        f"{m.role}: " + (", ".join(c.name + c.arguments for c in m.tool_calls) or m.content or "")
-        for m in (*past, action)
-    ]
+    texts = [f"{message.role}: {as_text(message)}" for message in (*past, action)]
     return {"prompt": "\n".join(texts[:-1]), "action": texts[-1]}
 
 
@@ -89,8 +87,7 @@ def inspect(
     if model is not None or from_run is not None:
         from torchrl_actprm.lm.folders import load_chat
 
-        run = options.open_run(model, from_run)
-        chat = load_chat(str(model if run is None else run.best))
+        chat = load_chat(options.source_of(model, options.open_run(model, from_run)))
     counts, lengths, sample = Counter[str](), list[int](), None
     for episode in (reader := reading.open_logs(logs, how | {"skip_bad": True})):
         counts.update(_counts(episode))
@@ -133,11 +130,10 @@ def convert(
 
     def kept() -> Iterator[Episode]:
         count = thoughts = 0
-        for episode in reader:
-            if all_episodes or successful([episode]):
-                count += 1
-                thoughts += any(episode.messages[i].logged_thought for i in episode.step_indices)
-                yield episode
+        for episode in reading.wanted(reader, all_episodes=all_episodes):
+            count += 1
+            thoughts += any(episode.messages[i].logged_thought for i in episode.step_indices)
+            yield episode
         if not count:
             raise reading.no_success(logs)
         if view == "hindsight" and not thoughts:

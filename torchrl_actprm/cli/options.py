@@ -14,7 +14,7 @@ from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._progress import note
 from torchrl_actprm.data import Context, read_examples
 from torchrl_actprm.data.files import PathLike
-from torchrl_actprm.settings import PRESET_CONTEXTS, PRESETS, ActPRMSettings, Preset, check_extras
+from torchrl_actprm.settings import PRESET_CONTEXTS, ActPRMSettings, Preset, check_extras
 from torchrl_actprm.worlds.moves import ActionForm
 
 if TYPE_CHECKING:
@@ -137,7 +137,9 @@ def with_preset(
     preset: Preset | None, changes: Given, loading: Given
 ) -> tuple[ActPRMSettings, Given]:
     """Checked settings, and the ``ModelFlags``: the preset's, under those that were given."""
-    settings = ActPRMSettings(**PRESETS.get(preset or "", {}) | changes)
+    settings = (
+        ActPRMSettings.from_preset(preset, **changes) if preset else ActPRMSettings(**changes)
+    )
     read_examples(settings.examples)
     check_extras(settings)
     return settings, PRESET_CONTEXTS.get(preset or "", {}) | loading

@@ -1,10 +1,11 @@
 """The commands that play a live env: ``collect`` and ``eval``."""
 
 import json
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from torchrl_actprm._choices import Decoding
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.cli import options, reading
 from torchrl_actprm.cli.offline import evaluate_offline
@@ -84,7 +85,7 @@ def evaluate(
     ] = None,
     max_turns: options.MaxTurns = None,
     decoding: Annotated[
-        Literal["auto", "free", "admissible"] | None,
+        Decoding | None,
         typer.Option(
             help="Generate actions, or choose among the env's. [default: the run's, or auto]"
         ),

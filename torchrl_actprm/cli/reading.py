@@ -1,6 +1,8 @@
 """The flags that say how to read logs, and the checks on where their results go."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
@@ -71,18 +73,17 @@ def no_success(logs: str) -> ActPRMError:
     return ActPRMError(f"no episode in {logs} has a reward above 0; pass --all-episodes")
 
 
+def wanted(reader: LogReader, *, all_episodes: bool) -> Iterator[Episode]:
+    return (episode for episode in reader if all_episodes or successful([episode]))
+
+
 def read_episodes(
     logs: str, given: Given, *, all_episodes: bool, limit: int | None
 ) -> list[Episode]:
     """The first ``limit`` that qualify. The rest of the log is not read."""
-    kept, failed = [], 0
-    for episode in (reader := open_logs(logs, given)):
-        if all_episodes or successful([episode]):
-            kept.append(episode)
-        else:
-            failed += 1
-        if len(kept) == limit:
-            break
+    reader = open_logs(logs, given)
+    kept = list(islice(wanted(reader, all_episodes=all_episodes), limit))
+    failed = reader.formats.total() - len(kept)
     warn_of(reader)
     if not kept:
         raise no_success(logs)

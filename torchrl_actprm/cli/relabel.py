@@ -11,7 +11,7 @@ import typer
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._progress import note, progress_bar
 from torchrl_actprm.cli import options, reading
-from torchrl_actprm.data import Episode, successful
+from torchrl_actprm.data import Episode
 from torchrl_actprm.data.logs import warn_of
 from torchrl_actprm.data.reply import View
 from torchrl_actprm.data.resumable import ResumableFile
@@ -68,7 +68,7 @@ def relabel(
     reader = reading.open_logs(logs, how)
 
     def episodes() -> Iterator[Episode]:
-        return islice((e for e in reader if all_episodes or successful([e])), max_episodes)
+        return islice(reading.wanted(reader, all_episodes=all_episodes), max_episodes)
 
     digest, count, has_steps = hashlib.sha256(), 0, False
     for episode in episodes():

@@ -95,6 +95,7 @@ class Arms:
     def trained(self, arm: Arm, seed: int) -> tuple[Run, Cost]:
         """An arm's run, at the rate that validated best, and all that it took to get there."""
         episodes, costs = self._traces(seed) if arm == "relabelled" else (self.episodes, [])
+        named: dict[float | None, str]
         if seed == self.settings.seed and self.learning_rates:
             named = {rate: f"seed-{seed}-lr-{rate!r}" for rate in self.learning_rates}
         elif self.learning_rates:

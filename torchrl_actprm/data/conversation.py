@@ -128,6 +128,12 @@ class Episode:
         ]
 
 
+def as_text(message: Message) -> str:
+    """The calls as ``name(arguments)``, or else the content."""
+    calls = "\n".join(f"{call.name}({call.arguments})" for call in message.tool_calls)
+    return calls or message.content or ""
+
+
 def task_length(messages: tuple[Message, ...]) -> int:
     """How many of the first messages state the task."""
     for index, message in enumerate(messages):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from torchrl_actprm.data.conversation import Message
+from torchrl_actprm.data.conversation import Message, as_text
 from torchrl_actprm.data.worked_examples import WorkedExample
 
 _INSTRUCTION = (
@@ -14,8 +14,7 @@ _EXAMPLES_NOTE = " The first {} exchanges are examples, and no part of the task.
 
 
 def _reveal(action: Message) -> Message:
-    calls = "\n".join(f"{call.name}({call.arguments})" for call in action.tool_calls)
-    return Message("user", f"Your next action: {calls or action.content}")
+    return Message("user", f"Your next action: {as_text(action)}")
 
 
 def with_hindsight(

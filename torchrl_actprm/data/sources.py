@@ -14,12 +14,11 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from importlib.util import find_spec
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._errors import ActPRMError, require
 from torchrl_actprm.data.conversation import Episode
 from torchrl_actprm.data.formats.text import is_transcript
 from torchrl_actprm.data.values import MOST_CHARACTERS, TOO_LARGE, as_json, decode
@@ -38,11 +37,6 @@ class Ragged(dict[str, str]):
     """A table's row that has too many cells, or too few."""
 
     cause: str
-
-
-def _require(module: str) -> None:
-    if find_spec(module) is None:
-        raise ActPRMError(f'it needs {module}; run: pip install "torchrl_actprm[datasets]"')
 
 
 @contextmanager
@@ -173,7 +167,7 @@ def _rows(rows: Iterable[Any], word: str, *, arrow: bool) -> Placed:
 
 
 def _parquet_rows(file: IO[bytes]) -> Iterator[Any]:
-    _require("pyarrow")
+    require("pyarrow", extra="datasets")
     import pyarrow.parquet
 
     try:
@@ -214,7 +208,7 @@ def _object_records(source: Any) -> Placed:
 
 
 def _dataset_records(name: str, split: str | None) -> Placed:
-    _require("datasets")
+    require("datasets")
     import datasets
 
     try:

@@ -1,7 +1,6 @@
 """The deployed policy: it sees the state alone, thinks, and acts."""
 
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.envs import ExplorationType, exploration_type
 
+from torchrl_actprm._choices import Decoding
 from torchrl_actprm._errors import check_choice, check_range
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm._tensordicts import get_objects
@@ -18,8 +18,6 @@ from torchrl_actprm.lm.logits import draw
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.modules import common
 from torchrl_actprm.modules.draws import Turn, choice_distribution, plan_draws, read_draws
-
-Decoding = Literal["auto", "free", "admissible"]
 
 
 class Agent(TensorDictModuleBase):

@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
+from torchrl_actprm._choices import RewardKind
 from torchrl_actprm._errors import check_choice, check_range
 from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.data.reply import Reply
@@ -14,7 +15,6 @@ from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.lm.spans import Span
 from torchrl_actprm.modules import common
 
-RewardKind = Literal["mean", "exact"]
 Penalize = Literal["log", "reward"]
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 
+from torchrl_actprm._choices import Views
 from torchrl_actprm._errors import ActPRMError, check_choice, check_range
 from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.data.conversation import Conversation, Message
@@ -17,8 +17,6 @@ from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.lm.spans import Scores, Span
 from torchrl_actprm.modules.critic import Critic
 from torchrl_actprm.objectives.base import TreeLoss
-
-Views = Literal["state", "hindsight", "both"]
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
+from torchrl_actprm._choices import Rule
 from torchrl_actprm._errors import ActPRMError, check_choice, check_range
 from torchrl_actprm.objectives.advantages import TurnGAE, TurnVTrace
 from torchrl_actprm.objectives.weights import (
@@ -19,7 +20,6 @@ from torchrl_actprm.objectives.weights import (
     group_weights,
     penalised,
 )
-from torchrl_actprm.settings import Rule
 
 
 def _check_groups(batch: TensorDictBase, rollouts: int) -> None:

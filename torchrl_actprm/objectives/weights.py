@@ -5,8 +5,8 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
+from torchrl_actprm._choices import Rule
 from torchrl_actprm._errors import check_choice, check_range
-from torchrl_actprm.settings import Rule
 
 SCORE_KEYS = ["candidate_log_reward", "candidate_penalty", "no_thought_log_reward"]
 WEIGHT_KEYS = ["thought_weight", "action_weight", "share"]

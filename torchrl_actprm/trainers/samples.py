@@ -10,7 +10,7 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from torchrl_actprm._tensordicts import get_objects
-from torchrl_actprm.data.conversation import Episode, Message, task_length
+from torchrl_actprm.data.conversation import Episode, Message, as_text, task_length
 from torchrl_actprm.data.values import Record
 
 STEPS, EPISODES, _TURNS = 8, 6, 128
@@ -41,11 +41,6 @@ def _clipped(text: str) -> str:
     )
 
 
-def _action(message: Message) -> str:
-    calls = "\n".join(f"{call.name}({call.arguments})" for call in message.tool_calls)
-    return _clipped(calls or message.content or "")
-
-
 def _state(messages: tuple[Message, ...]) -> Record:
     """The task, and what came after the latest action."""
     head = task_length(messages)
@@ -56,7 +51,7 @@ def _state(messages: tuple[Message, ...]) -> Record:
 
 
 def _turn(state: tuple[Message, ...], action: Message) -> Record:
-    return _state(state) | {"thought": action.thought, "action": _action(action)}
+    return _state(state) | {"thought": action.thought, "action": _clipped(as_text(action))}
 
 
 def step_samples(steps: TensorDictBase) -> list[Record]:
@@ -69,7 +64,7 @@ def step_samples(steps: TensorDictBase) -> list[Record]:
         found.append(
             _state(state.messages)
             | {
-                "action": _action(action),
+                "action": _clipped(as_text(action)),
                 "proposal": thoughts[0].proposal,
                 "thoughts": [thought.text for thought in thoughts],
                 "likelihoods": step["candidate_log_reward"].double().exp().flatten().tolist(),

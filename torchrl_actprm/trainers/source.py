@@ -51,10 +51,8 @@ class Source:
         try:
             if self._collector is None:
                 self._start()
-            elif self._options.get(
-                "asynchronous"
-            ):  # Its workers are under way, and would go stale.
-                self._collector.update_policy_weights_()
+            elif self._options.get("asynchronous"):
+                self._collector.update_policy_weights_()  # Its busy workers would go stale.
             batch = next(self._batches).flatten(0, -2)
         except Exception as error:
             if self._options.get("workers") and _is_death(error):

@@ -8,6 +8,7 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.collectors.stock import play
 from torchrl_actprm.data.conversation import Episode
+from torchrl_actprm.data.values import Record
 from torchrl_actprm.envs import LogReplayEnv, make_env
 from torchrl_actprm.envs.registry import action_options
 from torchrl_actprm.envs.world import WorldEnv
@@ -52,7 +53,7 @@ def score_held_out(
         seed=settings.seed,
     )
     figures: dict[str, list[float]] = {name: [] for name in _FIGURES}
-    replies, shown = [], []
+    replies, shown = [], list[Record]()
     for steps in play(env, policy):
         replies += get_objects(steps, "action")
         shown += step_samples(steps) if len(shown) < STEPS else []
