@@ -159,7 +159,9 @@ class ActPRMSettings(LogSettings):
         int | None, "The curriculum's hindsight updates. By default, half of them."
     ] = None
     frozen_hindsight: Annotated[bool, "Draw hindsight thoughts from the base model."] = True
-    examples: Annotated[str, "Worked examples: generic, babyai or a file."] = "generic"
+    examples: Annotated[str, "Worked examples: generic, babyai, babyai-local or a file."] = (
+        "generic"
+    )
     temperature: Annotated[float, "Of the proposals."] = 1.0
     reward: Annotated[RewardKind, "The action's likelihood a token, or its whole likelihood."] = (
         "mean"

@@ -36,7 +36,7 @@ def relabel(
         int | None, typer.Option(help="Candidates a step. [default: the run's, or 4]")
     ] = None,
     examples: Annotated[
-        str | None, typer.Option(help="generic, babyai or a file. [default: the run's, or generic]")
+        str | None, typer.Option(help="As in train. [default: the run's, or generic]")
     ] = None,
     top_k: Annotated[
         int | None, typer.Option(min=1, help="Also keep this many thoughts, with likelihoods.")

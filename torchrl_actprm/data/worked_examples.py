@@ -37,7 +37,7 @@ def _parse(record: Any) -> WorkedExample:
 
 
 def read_examples(source: PathLike = "generic") -> tuple[WorkedExample, ...]:
-    """The built-in examples ``"generic"`` or ``"babyai"`` (model-written), or those in a file.
+    """The model-written ``"generic"``, ``"babyai"`` or ``"babyai-local"``, or those in a file.
 
     The file is JSONL or a JSON list. A record has an ``observation``, a ``thought`` and an
     ``action``, which is a plain reply or a call such as ``{"name": "ls", "arguments": {}}``.

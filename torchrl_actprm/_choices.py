@@ -1,0 +1,8 @@
+"""The choices that settings, flags and parts have in common. Help needs them without torch."""
+
+from typing import Literal
+
+Decoding = Literal["auto", "free", "admissible"]
+RewardKind = Literal["mean", "exact"]
+Rule = Literal["em", "raw", "centered", "top-k", "uniform"]
+Views = Literal["state", "hindsight", "both"]
