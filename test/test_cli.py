@@ -137,7 +137,7 @@ def test_the_expert_and_random_moves(actprm):
         (f"rl {ENV} --out run --model MODEL --max-tokens 50", "raise max_tokens"),
         ("compare logs.jsonl --out run --arms base,best", "an arm must be one of"),
         ("compare logs.jsonl --out run --learning-rates 1e-3;2", "like 1e-4,3e-4"),
-        ("compare logs.jsonl --out run --learning-rates 1 --learning-rate 1", "not both"),
+        ("compare logs.jsonl --out run --model MODEL --max-episodes 2", "need 3 tasks"),
         ("compare logs.jsonl --out run --test-share 0", "nothing to test on"),
         ("compare logs.jsonl --out run --test-episodes 5", "needs an env"),
         ("compare logs.jsonl --out run --model MODEL --arms logged", "no thoughts of their own"),

@@ -32,7 +32,7 @@ TESTED = split_by_task(LOGS, held_out=0.25, seed=1)[1]
 SETTINGS = ActPRMSettings(
     updates=2, steps_per_update=2, num_thoughts=2, eval_steps=1, save_every=1, env_episodes=4
 )
-LIVE = replace(SETTINGS, env="toy:Corridor")
+LIVE = replace(SETTINGS, env="toy:Corridor", learning_rate=9.0)
 PAIR = ("action-only", "actprm")
 load = partial(LanguageModel.from_pretrained, lora=2, context=tiny.CONTEXT)
 
@@ -166,7 +166,8 @@ def test_it_goes_on_after_interruptions_to_the_same_results(model_folder, tmp_pa
     ]:
         with pytest.raises(ActPRMError, match=cause):
             go(out, **changed)
-    assert go(out, arms=("action-only",), seeds=2)["arms"]["action-only"]["seeds"] == [0, 1]
+    grown = go(out, arms=("action-only",), seeds=2)["arms"]
+    assert [grown[arm]["seeds"] for arm in ("action-only", "relabelled")] == [[0, 1], [0]]
 
 
 def test_work_that_another_process_holds_is_left_for_last(model_folder, tmp_path, monkeypatch):
@@ -181,27 +182,52 @@ def test_work_that_another_process_holds_is_left_for_last(model_folder, tmp_path
             held.release()
 
     monkeypatch.setattr(Arms, "say", say)
-    assert study(model_folder, tmp_path, arms=PAIR, resume=True)["tested"] == 2
+    assert study(model_folder, tmp_path, arms=PAIR, resume=True)["tested"] == 3
     assert said == [
         "Training",
         "Testing",
-        *(f"{s} action-only" for s in ("Waiting", "Training", "Testing")),
+        "Waiting",
+        *(f"{s} action-only" for s in ("Training", "Testing")),
     ]
 
 
 def test_test_tasks_in_the_logs_are_pointed_out(model_folder, tmp_path):
     logs = collect_logs(make_env(env := "babyai:GoToObj", split="test", max_episodes=3))
-    settings = replace(SETTINGS, env=env, env_max_turns=1)
-    with pytest.warns(ActPRMWarning, match="3 test tasks of babyai:GoToObj are in the logs"):
-        study(
-            model_folder,
-            tmp_path,
-            settings,
-            logs=logs,
-            arms=("base",),
-            test_episodes=4,
-            test_share=0,
-        )
+    logs[0], logs[1] = replace(logs[0], task_id=None), replace(logs[1], task_id="another")
+    settings, plan = (
+        replace(SETTINGS, env=env, env_max_turns=1),
+        {"test_episodes": 4, "test_share": 0},
+    )
+    results = study(model_folder, tmp_path, settings, logs=logs, arms=("base",), **plan)
+    assert "2 test tasks seem to be in the logs" in words.verdicts(results)[-1]
+
+
+def test_no_log_that_the_model_was_trained_on_is_tested(model_folder, tmp_path):
+    def start(name, logs):
+        return runs.train(
+            "sft",
+            tmp_path / name,
+            lm=load(model_folder),
+            data=logs,
+            updates=1,
+            held_out=0,
+            think=False,
+        ).best
+
+    with pytest.raises(ActPRMError, match="trained on every test task"):
+        study(start("a", LOGS), tmp_path / "refused")
+    with pytest.warns(ActPRMWarning, match="left out 1 test logs"):
+        results = study(start("b", TESTED[:1]), tmp_path / "study", arms=("base",))
+    assert results["arms"]["base"]["accuracy"]["units"] == 2
+
+
+def test_relabelling_does_no_work_that_has_no_effect(model_folder, tmp_path):
+    settings = replace(SETTINGS, scorer="base", max_turns=1, updates=None)
+    study(model_folder, tmp_path, settings, arms=("relabelled",))
+    assert not (tmp_path / "actprm").exists()
+    (trace, *_) = read_logs(tmp_path / "relabelled/traces-0.jsonl")
+    assert [trace.messages[i].thought is None for i in trace.step_indices] == [False, True]
+    assert json.loads((tmp_path / "run.json").read_text())["settings"]["updates"] == 3
 
 
 def made_up(folder, arms, env="game"):
@@ -225,10 +251,11 @@ def test_differences_are_paired_and_put_in_plain_words(tmp_path):
         "uniform": [wins(40, 100)] * 2,
         "logged": [wins(0, 55), wins(0, 95)],
     }
-    base, actprm, uniform, logged = words.verdicts(made_up(tmp_path, arms))
+    base, actprm, reward, uniform, logged = words.verdicts(made_up(tmp_path, arms))
     assert "is worse than action-only cloning: live success, -40.0 points" in base
     assert "is better than action-only cloning: live success, +10.0 points" in actprm
     assert "within noise: live success, +10.0 points" in uniform  # It wins other tasks.
+    assert "difference from the uniform control is within noise: live success, +0.0" in reward
     assert "within noise: live success, +25.0 points" in logged  # Its seeds disagree.
 
 

@@ -45,6 +45,16 @@ def test_a_tasks_steps_count_as_one_cluster():
     assert (mean, *interval) == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.parametrize("tasks", [2, 3, 5, 20])
+def test_the_accuracy_of_a_few_long_tasks_is_covered(tasks):
+    random, covered = np.random.default_rng(0), []
+    for _ in range(300):
+        hits = random.binomial(20, random.beta(6, 2, tasks), (3, tasks)).astype(float)
+        _, (low, high) = estimate(hits, np.full(tasks, 20.0), RATE_PADDING)
+        covered.append(low <= 0.75 <= high)
+    assert fmean(covered) >= 0.94
+
+
 def test_a_few_unanimous_tasks_prove_nothing():
     assert estimate(np.ones((3, 3)), np.ones(3), DIFFERENCE_PADDING)[1][0] < 0
     low, high = estimate(np.zeros((3, 20)), np.ones(20), RATE_PADDING)[1]

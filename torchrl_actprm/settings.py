@@ -250,7 +250,7 @@ class CompareSettings:
         arms: some of ``base``, ``action-only``, ``actprm``, ``relabelled``, ``logged`` and
             ``uniform``. By default, all that the logs allow.
         seeds: how many times each arm is trained.
-        learning_rates: each arm tries them on the first seed, and keeps the best in validation.
+        learning_rates: in place of ``learning_rate``. Each arm tries them on the first seed.
         test_episodes: the env's test tasks to play. By default, each listed one, or 100.
         test_share: the share of the logs' tasks that is kept for the offline measures.
 

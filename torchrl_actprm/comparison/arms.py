@@ -3,12 +3,13 @@
 import gc
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from torchrl_actprm._progress import note, progress_bar
 from torchrl_actprm.data import Episode, read_logs
@@ -64,8 +65,7 @@ class Arms:
         load: loads it, or a run's model.
         episodes: the logs, without the test tasks.
         settings: those of Act-PRM, with the first seed.
-        learning_rates: each arm tries them on that seed. If there are none, it takes the settings'.
-        wait: whether to wait for work that another process holds, or to raise ``Timeout``.
+        learning_rates: each arm tries them on that seed, in place of the settings' own.
         progress: whether to show progress on stderr.
     """
 
@@ -75,13 +75,12 @@ class Arms:
     episodes: Sequence[Episode]
     settings: ActPRMSettings
     learning_rates: Sequence[float]
-    wait: bool
     progress: bool
 
     def lock(self, path: Path) -> FileLock:
-        """The right to make this file or folder."""
+        """The right to make this file or folder. If another process has it, ``Timeout`` comes."""
         path.parent.mkdir(parents=True, exist_ok=True)
-        return FileLock(path.with_name(f".{path.name}.lock"), blocking=self.wait)
+        return FileLock(path.with_name(f".{path.name}.lock"), blocking=False)
 
     def loaded(self, source: PathLike, seed: int) -> LanguageModel:
         gc.collect()  # The last model must be gone, as two may not fit.
@@ -104,10 +103,14 @@ class Arms:
         else:
             named = {self.settings.learning_rate: f"seed-{seed}"}
         settings = arm_settings(arm, replace(self.settings, seed=seed))
-        runs = [
-            self._run(self.folder / arm / name, episodes, replace(settings, learning_rate=rate))
+        trials = {
+            self.folder / arm / name: replace(settings, learning_rate=rate)
             for rate, name in named.items()
-        ]
+        }
+        for out, own in trials.items():
+            with suppress(Timeout):  # The other rates need not wait. It comes again below.
+                self._run(out, episodes, own)
+        runs = [self._run(out, episodes, own) for out, own in trials.items()]
         best = max(runs, key=lambda run: merit(run.record["best"]))
         return best, total([*costs, *map(_cost, runs)])
 
@@ -128,25 +131,31 @@ class Arms:
 
     def _traces(self, seed: int) -> tuple[list[Episode], list[Cost]]:
         """The logs as this seed's Act-PRM run relabels them."""
-        teacher, cost = self.trained("actprm", seed)
+        settings, model, costs = replace(self.settings, seed=seed), self.model, []
+        if not (settings.frozen_hindsight and settings.scorer == "base"):  # Else it has no say.
+            teacher, cost = self.trained("actprm", seed)
+            model, costs = teacher.best, [cost]
         path = self.folder / "relabelled" / f"traces-{seed}.jsonl"
         account = path.with_suffix(".cost.json")
         with self.lock(path):
             if not path.exists():
-                self.say(f"Relabelling the logs with {teacher.folder}.")
-                self._relabel(teacher, replace(self.settings, seed=seed), path, account)
-        return read_logs(path), [cost, read_versioned(account, RUN_FORMAT)]
+                self.say(f"Relabelling the logs with {model}.")
+                self._relabel(self.loaded(model, seed), settings, path, account)
+        return read_logs(path), [*costs, read_versioned(account, RUN_FORMAT)]
 
-    def _relabel(self, teacher: Run, settings: ActPRMSettings, path: Path, account: Path) -> None:
-        lm, count = self.loaded(teacher.best, settings.seed), settings.num_thoughts
+    def _relabel(
+        self, lm: LanguageModel, settings: ActPRMSettings, path: Path, account: Path
+    ) -> None:
+        count = settings.num_thoughts
         job = Relabeller(
             sampler=make_sampler(lm, settings, proposal="hindsight", num_thoughts=count),
             scorer=make_scorer(lm, settings),
             num_envs=settings.episodes_at_once,
             calls_only=settings.calls_only,
+            max_turns=settings.max_turns,
         )
         output = ResumableFile(path, resume=True, overwrite=True)
-        output.begin({"weights": teacher.record["id"]})
+        output.begin({"seed": settings.seed})
         earlier = [read_versioned(account, RUN_FORMAT)] if output.done else []
         steps = sum(len(job.steps(episode)) for episode in self.episodes[output.done :])
         start = time.monotonic()

@@ -1,11 +1,10 @@
 """The test that every arm takes: the same live tasks, and the same logged steps."""
 
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torchrl_actprm._errors import ActPRMError, ActPRMWarning
+from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.data import Episode
 from torchrl_actprm.data.splits import opening_of, task_of
@@ -21,8 +20,12 @@ from torchrl_actprm.trainers.samples import episode_samples
 from torchrl_actprm.trainers.validation import LIVE_ROWS
 
 
-def _identity(episode: Episode) -> tuple[str, str]:
-    return str(episode.task_id), opening_of(episode)
+def _in_logs(played: Sequence[Episode], logs: Sequence[Episode]) -> int:
+    """How many open as a log does that has the same task id, or none."""
+    known = {(str(log.task_id), opening_of(log)) for log in logs}
+    return sum(
+        any((str(task), opening_of(e)) in known for task in (e.task_id, None)) for e in played
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,13 +74,10 @@ class Exam:
             raise ActPRMError(
                 "every test episode was lost to a fault; the warnings give the causes"
             )
-        studied = set(map(_identity, self.studied))
-        if leaked := sum(_identity(episode) in studied for episode in result.transcripts):
-            text = f"{leaked} test tasks of {name} are in the logs, so success is overstated"
-            warnings.warn(text, ActPRMWarning, stacklevel=2)
         return {
             "won": [int(episode.reward == 1) for episode in result.transcripts],
             "faults": result.faults,
+            "in_logs": _in_logs(result.transcripts, self.studied),
             "episodes": episode_samples(result.transcripts),
         }
 
@@ -100,7 +100,7 @@ class Exam:
                 tokens = chat.action_tokens(logged)
                 prompt = chat.prompt(state, action_length=len(tokens))
                 spans.append(Span(prompt, lead + tokens, start=len(lead)))
-                matches.append(is_match(logged, reply.message))
+                matches.append(int(is_match(logged, reply.message)))
             numbers = steps["episode"].flatten().tolist()
             for number, hit, score in zip(numbers, matches, agent.lm.score(spans), strict=True):
                 counts = {
@@ -111,4 +111,4 @@ class Exam:
                 }
                 tasks[task_of(self.logs[number])].update(counts)
         names = ("steps", "hits", "tokens", "nats")
-        return {name: [tasks[task][name] + 0 for task in sorted(tasks)] for name in names}
+        return {name: [tasks[task][name] for task in sorted(tasks)] for name in names}

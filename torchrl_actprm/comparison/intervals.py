@@ -47,13 +47,13 @@ def estimate(
     Args:
         totals: ``[seeds, tasks]`` sums over each task's units, such as its steps.
         sizes: how many units each task has.
-        padding: the values of made-up tasks of one unit. Their range bounds the interval.
+        padding: the means of made-up tasks of the average size. Their range bounds the interval.
     """
     mean = float(totals.mean(0).sum() / sizes.sum())
     if len(sizes) < 2:
         return mean, None
-    totals = np.hstack([totals, np.tile(padding, (len(totals), 1))])
-    sizes = np.append(sizes, np.ones(len(padding)))
+    totals = np.hstack([totals, np.tile(padding, (len(totals), 1)) * sizes.mean()])
+    sizes = np.append(sizes, np.full(len(padding), sizes.mean()))
     centre = float(totals.mean(0).sum() / sizes.sum())
     margin = _margin((totals - centre * sizes) / sizes.mean())
     low, high = min(padding, default=-math.inf), max(padding, default=math.inf)

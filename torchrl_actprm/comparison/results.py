@@ -28,6 +28,13 @@ def cells(record: Record) -> list[tuple[Arm, int]]:
     return [(arm, s) for s in seeds for arm in record["arms"] if arm != "base" or s == first]
 
 
+def rivals(arm: Arm) -> dict[str, Arm]:
+    """What an arm is compared with, by the key of that difference."""
+    if arm == "actprm":
+        return {"difference": BASELINE, "difference_from_uniform": "uniform"}
+    return {} if arm == BASELINE else {"difference": BASELINE}
+
+
 def score_file(folder: Path, arm: Arm, seed: int) -> Path:
     return folder / arm / f"test-{seed}.json"
 
@@ -56,38 +63,45 @@ def _figure(name: str, totals: Array, sizes: Array, padding: tuple[int, ...]) ->
     }
 
 
-def _measure(name: str, own: Scores, pairs: list[tuple[Record, Record]]) -> Record:
-    (count, unit), first = _MEASURES[name], next(iter(own.values()))
-    sizes = np.ones(len(first[count])) if unit is None else np.array(first[unit], float)
-    totals = np.array([scores[count] for scores in own.values()], float)
+def _pairs(arm: Arm, other: Arm, scores: dict[Arm, Scores]) -> list[tuple[Record, Record]]:
+    """By seed. The base model's one test stands for every seed."""
+    own, others = scores[arm], scores.get(other, {})
+    if arm == "base":
+        own = dict.fromkeys(others, next(iter(own.values())))
+    return [(own[seed], others[seed]) for seed in others if seed in own]
+
+
+def _measure(name: str, arm: Arm, scores: dict[Arm, Scores]) -> Record:
+    (count, unit), own = _MEASURES[name], list(scores[arm].values())
+    sizes = np.ones(len(own[0][count])) if unit is None else np.array(own[0][unit], float)
+    totals = np.array([each[count] for each in own], float)
     figure = _figure(name, totals, sizes, RATE_PADDING) | {"units": int(sizes.sum())}
-    if pairs:
-        gaps = np.array([np.subtract(a[count], b[count]) for a, b in pairs], float)
-        figure["difference"] = _figure(name, gaps, sizes, DIFFERENCE_PADDING)
+    for key, other in rivals(arm).items():
+        if pairs := _pairs(arm, other, scores):
+            gaps = np.array([np.subtract(a[count], b[count]) for a, b in pairs], float)
+            figure[key] = _figure(name, gaps, sizes, DIFFERENCE_PADDING)
     return figure
 
 
-def _arm(arm: Arm, own: Scores, baseline: Scores) -> Record:
-    first = next(iter(own.values()))
-    partners = dict.fromkeys(baseline, first) if arm == "base" else own
-    pairs = [(partners[s], baseline[s]) for s in baseline if s in partners and arm != BASELINE]
-    measures = [name for name, (count, _) in _MEASURES.items() if count in first]
+def _arm(arm: Arm, scores: dict[Arm, Scores]) -> Record:
+    own = list(scores[arm].values())
+    measures = [name for name, (count, _) in _MEASURES.items() if count in own[0]]
     return {
-        "seeds": list(own),
-        "runs": [scores["run"] for scores in own.values()],
-        "faults": sum(scores.get("faults", 0) for scores in own.values()),
-        **{key: fmean(scores["cost"][key] for scores in own.values()) for key in first["cost"]},
-        **{name: _measure(name, own, pairs) for name in measures},
+        "seeds": list(scores[arm]),
+        "runs": [each["run"] for each in own],
+        "faults": sum(each.get("faults", 0) for each in own),
+        "in_logs": own[0].get("in_logs", 0),
+        **{key: fmean(each["cost"][key] for each in own) for key in own[0]["cost"]},
+        **{name: _measure(name, arm, scores) for name in measures},
     }
 
 
 def summarise(folder: Path, record: Record) -> Record:
     """The results so far of the comparison that has this record."""
     scores = read_scores(folder, record)
-    baseline = scores.get(BASELINE, {})
     return {
         "env": record["settings"]["env"],
         "tested": sum(map(len, scores.values())),
         "planned": len(cells(record)),
-        "arms": {arm: _arm(arm, scores[arm], baseline) for arm in record["arms"] if arm in scores},
+        "arms": {arm: _arm(arm, scores) for arm in record["arms"] if arm in scores},
     }

@@ -1,13 +1,17 @@
 """A comparison from start to end: its folder, its arms and seeds, and its results."""
 
+import math
+import time
+import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
 from filelock import FileLock, Timeout
 
-from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._errors import ActPRMError, ActPRMWarning
 from torchrl_actprm.comparison.arms import Arms, Loader, total
 from torchrl_actprm.comparison.exam import Exam
 from torchrl_actprm.comparison.results import cells, score_file, summarise
@@ -21,16 +25,17 @@ from torchrl_actprm.data.files import (
     write_versioned,
 )
 from torchrl_actprm.data.formats.canonical import episode_record
+from torchrl_actprm.data.splits import task_of
 from torchrl_actprm.data.values import Record
-from torchrl_actprm.envs.replay import steps_of
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.settings import ActPRMSettings, Arm, CompareSettings, check_extras
 from torchrl_actprm.trainers import opening
 from torchrl_actprm.trainers.checks import check_actions, check_context
-from torchrl_actprm.trainers.corpus import logged_thoughts, prepare
-from torchrl_actprm.trainers.run import read_record, write_record
+from torchrl_actprm.trainers.corpus import logged_thoughts, prepare, with_steps
+from torchrl_actprm.trainers.run import read_record, unseen_by, write_record
 
 _BUDGET = ("time_limit", "eval_every", "patience")  # A lone run may change them, but no arm may.
+_POLL_SECONDS = 2
 
 
 def _check(settings: ActPRMSettings, plan: CompareSettings) -> None:
@@ -41,8 +46,6 @@ def _check(settings: ActPRMSettings, plan: CompareSettings) -> None:
         raise ActPRMError("test_episodes needs an env")
     if settings.env is None and settings.held_out == 0:
         raise ActPRMError("checkpoints are picked on validation tasks; give an env, or held_out")
-    if plan.learning_rates and settings.learning_rate is not None:
-        raise ActPRMError("give learning_rate or learning_rates, not both")
 
 
 def _picked(plan: CompareSettings, *, has_thoughts: bool) -> list[Arm]:
@@ -51,6 +54,27 @@ def _picked(plan: CompareSettings, *, has_thoughts: bool) -> list[Arm]:
     if "logged" in plan.arms and not has_thoughts:
         raise ActPRMError("the logs have no thoughts of their own; leave out the arm logged")
     return [arm for arm in get_args(Arm) if arm in plan.arms]
+
+
+def _split(
+    lm: LanguageModel, episodes: Sequence[Episode], settings: ActPRMSettings, share: float
+) -> tuple[list[Episode], list[Episode]]:
+    """The logs to study, and those to test on. The model has been trained on none of the latter."""
+    usable = with_steps(episodes, settings)
+    needed = 1 + (share > 0) + (settings.held_out > 0)
+    if (tasks := len(set(map(task_of, usable)))) < needed:
+        raise ActPRMError(
+            f"training, held_out and test_share need {needed} tasks, and the logs have {tasks}"
+        )
+    # Another seed than the trainers', whose validation tasks come from the rest.
+    studied, tested = split_by_task(usable, held_out=share, seed=1)
+    unseen = tested if lm.folder is None else unseen_by(lm.folder.parent, tested)
+    if not unseen and settings.env is None:
+        raise ActPRMError("the model was trained on every test task; give other logs, or an env")
+    if seen := len(tested) - len(unseen):
+        text = f"left out {seen} test logs, as the model was trained on their tasks"
+        warnings.warn(text, ActPRMWarning, stacklevel=4)
+    return studied, unseen
 
 
 def _survey(
@@ -62,12 +86,11 @@ def _survey(
     progress: bool,
 ) -> tuple[Exam, Record]:
     """Split the logs, refuse now what would stop an arm hours later, and describe the job."""
-    usable = [e for e in episodes if steps_of(e, calls_only=settings.calls_only)]
-    # Another seed than the trainers', whose validation tasks come from the rest.
-    studied, tested = (
-        split_by_task(usable, held_out=plan.test_share, seed=1) if usable else ([], [])
-    )
+    studied, tested = _split(lm, episodes, settings, plan.test_share)
     corpus = prepare(lm, studied, settings)
+    if settings.updates is None:  # Left to themselves, the trainers would count differently.
+        updates = math.ceil(sum(corpus.lengths) / settings.steps_per_update)
+        settings = replace(settings, updates=updates)
     check_actions(lm, tested, calls_only=settings.calls_only)
     arms = _picked(plan, has_thoughts=bool(logged_thoughts(corpus.train, settings)))
     if {"actprm", "relabelled", "uniform"} & set(arms):
@@ -84,6 +107,7 @@ def _survey(
         exam.env(settings.env).close()
     data = corpus.record | {
         "digest": opening.digest([corpus.record["digest"], *map(episode_record, tested)]),
+        "precision": lm.describe()["dtype"],
         "test_logs": len(tested),
         "test_episodes": plan.test_episodes,
         "learning_rates": plan.learning_rates,
@@ -94,13 +118,15 @@ def _survey(
 
 
 def _open(folder: Path, record: Record, settings: ActPRMSettings) -> None:
-    """Begin the comparison, or join it. Its arms and seeds may change, and nothing else."""
+    """Begin the comparison, or join it. It may gain arms and seeds, and change in nothing else."""
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / RUN_LOCK):
         if not (folder / RUN_RECORD).is_file():
             return write_record(folder, settings, record)
         opening.check_same(folder, was := read_record(folder), record)
-        write_versioned(folder / RUN_RECORD, RUN_FORMAT, was | record)
+        arms = [arm for arm in get_args(Arm) if arm in was["arms"] + record["arms"]]
+        grown = {"arms": arms, "seeds": max(was["seeds"], record["seeds"])}
+        write_versioned(folder / RUN_RECORD, RUN_FORMAT, was | record | grown)
 
 
 def _measure(arms: Arms, exam: Exam, arm: Arm, seed: int) -> None:
@@ -114,6 +140,21 @@ def _measure(arms: Arms, exam: Exam, arm: Arm, seed: int) -> None:
             lm = arms.loaded(arms.model if run is None else run.best, seed)
             scores = exam(lm, think=arm != "action-only", seed=seed) | {"cost": cost}
             write_versioned(path, RUN_FORMAT, scores | {"run": run and run.folder.name})
+
+
+def _work_through(arms: Arms, exam: Exam, left: list[tuple[Arm, int]]) -> None:
+    """Take whatever no other process holds, until all is done."""
+    waited = False
+    while left:
+        for cell in list(left):
+            with suppress(Timeout):
+                _measure(arms, exam, *cell)
+                left.remove(cell)
+        if left:
+            if not waited:
+                arms.say("Waiting for another process, which has the rest of the work.")
+            waited = True
+            time.sleep(_POLL_SECONDS)
 
 
 def compare(
@@ -148,25 +189,17 @@ def compare(
     if not (resume and (folder / RUN_RECORD).is_file()):
         check_new_run(folder)
     exam, record = _survey(load(model), episodes, settings, plan, notes, progress)
-    _open(folder, record, settings)
+    _open(folder, record, exam.settings)
     arms = Arms(
         folder=folder,
         model=model,
         load=load,
         episodes=exam.studied,
-        settings=settings,
+        settings=exam.settings,
         learning_rates=plan.learning_rates,
-        wait=False,
         progress=progress,
     )
-    elsewhere = []
-    for arm, seed in cells(record):
-        try:
-            _measure(arms, exam, arm, seed)
-        except Timeout:
-            elsewhere.append((arm, seed))
-    for arm, seed in elsewhere:
-        arms.say(f"Waiting for the process that has {arm}, seed {seed}.")
-        _measure(replace(arms, wait=True), exam, arm, seed)
-    write_versioned(folder / "results.json", RUN_FORMAT, results := summarise(folder, record))
+    _work_through(arms, exam, cells(record))
+    results = summarise(folder, read_record(folder))
+    write_versioned(folder / "results.json", RUN_FORMAT, results)
     return results

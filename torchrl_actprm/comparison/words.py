@@ -1,16 +1,18 @@
 """A comparison's results as a table and as sentences, for the terminal and the report alike."""
 
+from collections.abc import Iterator
+
 from torchrl_actprm._progress import duration
-from torchrl_actprm.comparison.results import BASELINE
+from torchrl_actprm.comparison.results import BASELINE, rivals
 from torchrl_actprm.data.values import Record
 
 NAMES = {
-    "base": "The base model",
+    "base": "The starting model",
     "action-only": "Action-only cloning",
     "actprm": "Act-PRM",
     "relabelled": "Cloning on relabelled traces",
     "logged": "Cloning on the logs' thoughts",
-    "uniform": "Act-PRM with uniform weights",
+    "uniform": "The uniform control",
 }
 # For each measure: its title, the forms of a value and of a difference, and the difference's unit.
 _FORMS = {
@@ -25,7 +27,8 @@ def _span(figure: Record | None, form: str, unit: str = "") -> str:
         return ""
     numbers = [figure["value"], *(figure["ci95"] or ())]
     value, *ends = (form.format(value=number, percent=100 * number) for number in numbers)
-    return " ".join(filter(None, [value, unit, f"({' to '.join(ends)})" * bool(ends)]))
+    text = f"{value} {unit}".strip()
+    return f"{text} ({' to '.join(ends)})" if ends else text
 
 
 def title(measure: str) -> str:
@@ -55,19 +58,19 @@ def tables(results: Record) -> list[list[list[str]]]:
         for arm, figures in arms.items()
         if arm != "base"
     ]
-    return found + [[["Compute a seed", "Time", "Tokens"], *costs]] * bool(costs)
+    return [*found, [["Compute a seed", "Time", "Tokens"], *costs]] if costs else found
 
 
-def _verdict(arm: str, measure: str, difference: Record) -> str:
+def _verdict(arm: str, other: str, measure: str, difference: Record) -> str:
     *_, gap, unit = _FORMS[measure]
-    size = f"{title(measure).lower()}, {_span(difference, gap, unit)}"
+    size, rival = f"{title(measure).lower()}, {_span(difference, gap, unit)}", NAMES[other].lower()
     if difference["ci95"] is None:
-        return f"{NAMES[arm]}: one test task cannot tell it from action-only cloning ({size})."
+        return f"{NAMES[arm]}: one test task cannot tell it from {rival} ({size})."
     (low, high), tie = difference["ci95"], int(measure == "perplexity")
     if low <= tie <= high:
-        return f"{NAMES[arm]}: its difference from action-only cloning is within noise: {size}."
+        return f"{NAMES[arm]}: its difference from {rival} is within noise: {size}."
     better = (low > tie) != (measure == "perplexity")
-    return f"{NAMES[arm]} is {'better' if better else 'worse'} than action-only cloning: {size}."
+    return f"{NAMES[arm]} is {'better' if better else 'worse'} than {rival}: {size}."
 
 
 def verdicts(results: Record) -> list[str]:
@@ -75,28 +78,29 @@ def verdicts(results: Record) -> list[str]:
     arms, taken = results["arms"], measures(results)
     judged = taken[:1] if "success" in taken else taken
     said = [
-        _verdict(arm, name, figures[name]["difference"])
+        _verdict(arm, other, name, figures[name][key])
         for arm, figures in arms.items()
+        for key, other in rivals(arm).items()
         for name in judged
-        if "difference" in figures[name]
+        if key in figures[name]
     ]
-    return said + _caveats(results)
+    return [*said, *_caveats(results)]
 
 
-def _caveats(results: Record) -> list[str]:
+def _caveats(results: Record) -> Iterator[str]:
     arms, tested, planned = (results[key] for key in ("arms", "tested", "planned"))
-    faults = sum(figures["faults"] for figures in arms.values())
-    lone = any(len(figures["seeds"]) == 1 for arm, figures in arms.items() if arm != "base")
-    caveats = {
-        f"Unfinished: {tested} of {planned} models have been tested.": tested < planned,
-        "Without the action-only arm there is no difference to judge.": BASELINE not in arms,
-        "With one seed, an interval covers the choice of tasks but not the luck of training.": lone,
-        f"{faults} test episodes were lost to faults, and count as not won.": faults,
-        "With no env, these figures show fit to the logs, and fit is not skill.": not results[
-            "env"
-        ],
-    }
-    return [text for text, applies in caveats.items() if applies]
+    if tested < planned:
+        yield f"Unfinished: {tested} of {planned} models have been tested."
+    if BASELINE not in arms:
+        yield "There is no action-only result to judge against."
+    if any(len(figures["seeds"]) == 1 for arm, figures in arms.items() if arm != "base"):
+        yield "With one seed, an interval covers the choice of tasks but not the luck of training."
+    if faults := sum(figures["faults"] for figures in arms.values()):
+        yield f"{faults} test episodes were lost to faults, and count as not won."
+    if leaked := max((figures["in_logs"] for figures in arms.values()), default=0):
+        yield f"{leaked} test tasks seem to be in the logs, so success may be overstated."
+    if results["env"] is None:
+        yield "With no env, these figures show fit to the logs, and fit is not skill."
 
 
 def scope(results: Record) -> str:

@@ -27,17 +27,28 @@ def _intervals(results: Record) -> Record:
     }
 
 
+def _is_kept(run: Run, results: Record) -> bool:
+    """All but the runs at a learning rate that lost."""
+    tested = results["arms"].get(run.folder.parent.name)
+    return tested is None or "-lr-" not in run.folder.name or run.folder.name in tested["runs"]
+
+
 def comparison_view(folder: Path, record: Record) -> Record:
     """With the steps of its first Act-PRM run, where it has one."""
     results, env = summarise(folder, record), record["settings"]["env"]
     runs = [Run(path.parent) for path in sorted(folder.glob(f"*/seed-*/{RUN_RECORD}"))]
     curves = {run: run.metrics() for run in runs}
+    kept = [run for run in runs if _is_kept(run, results)]
     charts = []
     for name, title in _CURVES.items():
-        by_arm: dict[str, list[list[tuple[int, float]]]] = {}
-        for run in (run for run in runs if name in curves[run]):
-            by_arm.setdefault(run.folder.parent.name, []).append(curves[run][name])
-        charts += [chart(title, by_arm)] if by_arm else []
+        by_arm = {
+            arm: [
+                curves[r][name] for r in kept if r.folder.parent.name == arm and name in curves[r]
+            ]
+            for arm in words.NAMES
+            if arm != "base"
+        }
+        charts += [chart(title, by_arm)] if any(by_arm.values()) else []
     tested = [
         played(f"{words.NAMES[arm]}, seed {seed}: test tasks", env, scores["episodes"])
         for arm, by_seed in read_scores(folder, record).items()
@@ -45,7 +56,7 @@ def comparison_view(folder: Path, record: Record) -> Record:
         if "episodes" in scores
     ]
     names = {run: run.folder.relative_to(folder).as_posix() for run in runs}
-    inner = next((run for run in runs if run.folder.parent.name == "actprm"), None)
+    inner = next((run for run in kept if run.folder.parent.name == "actprm"), None)
     steps = {} if inner is None else run_view(inner) | {"inner": names[inner]}
     return steps | {
         "facts": ["Comparison", record["model"]["base"], env or "no env"],

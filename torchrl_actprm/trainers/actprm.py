@@ -27,7 +27,7 @@ from torchrl_actprm.trainers.metrics import batch_metrics
 from torchrl_actprm.trainers.optimizer import Optimizer, default_learning_rate
 from torchrl_actprm.trainers.parts import make_loss, make_sampler, make_scorer, make_weights
 from torchrl_actprm.trainers.run import Run
-from torchrl_actprm.trainers.samples import Findings, step_samples
+from torchrl_actprm.trainers.samples import Measurement, step_samples
 from torchrl_actprm.trainers.session import Session, train
 from torchrl_actprm.trainers.source import Source
 from torchrl_actprm.trainers.validation import score_held_out
@@ -113,7 +113,7 @@ def _loop(job: Job, settings: ActPRMSettings, session: Session) -> Loop:
     weigh, loss = make_weights(critic, settings), make_loss(lm, critic, settings)
     optimizer, check_flatness = Optimizer(lm, critic, settings, team), FlatnessCheck(settings)
 
-    def updates(done: int) -> Generator[Findings, None, None]:
+    def updates(done: int) -> Generator[Measurement, None, None]:
         """Collect, weigh, loss, step."""
         sampler.proposal = _proposal(settings, done)
         with source:
@@ -122,7 +122,7 @@ def _loop(job: Job, settings: ActPRMSettings, session: Session) -> Loop:
                 optimizer.decay()
                 metrics = batch_metrics(batch, scalars)
                 check_flatness(update, metrics["effective_size"])
-                yield Findings(metrics, {"steps": step_samples(batch)})
+                yield Measurement(metrics, {"steps": step_samples(batch)})
                 if settings.workers and sampler.proposal != _proposal(settings, update):
                     source.stop()  # Only new workers get a new kind of proposal.
                 sampler.proposal = _proposal(settings, update)
@@ -164,8 +164,8 @@ def train_actprm(
     if settings.frozen_hindsight and corpus.held_out:
         lm.keep_base()  # Validation needs it, and a checkpoint would overwrite it.
 
-    def validate(updates: int) -> Findings:
-        found = score_held_out(lm, corpus.held_out, settings) if corpus.held_out else Findings()
+    def validate(updates: int) -> Measurement:
+        found = score_held_out(lm, corpus.held_out, settings) if corpus.held_out else Measurement()
         return found | corpus.play(lm, settings, think=True) if updates else found
 
     critic = None if settings.estimator == "group" else Critic(lm)

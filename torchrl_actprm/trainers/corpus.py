@@ -14,7 +14,7 @@ from torchrl_actprm.modules import Agent
 from torchrl_actprm.settings import EVAL_TEMPERATURE, ActPRMSettings, LogSettings
 from torchrl_actprm.trainers.checks import check_actions
 from torchrl_actprm.trainers.opening import digest
-from torchrl_actprm.trainers.samples import Findings
+from torchrl_actprm.trainers.samples import Measurement
 from torchrl_actprm.trainers.validation import play_validation, validation_env
 
 
@@ -25,12 +25,19 @@ class Corpus:
     lengths: list[int]
     record: dict[str, Any]
 
-    def play(self, lm: LanguageModel, settings: LogSettings, *, think: bool) -> Findings:
+    def play(self, lm: LanguageModel, settings: LogSettings, *, think: bool) -> Measurement:
         """Play the settings' env, if they name one."""
         if settings.env is None:
-            return Findings()
+            return Measurement()
         env = validation_env(settings.env, settings, tools=self.record["tools"])
         return play_validation(Agent(lm, think=think, temperature=EVAL_TEMPERATURE), env)
+
+
+def with_steps(episodes: Sequence[Episode], settings: LogSettings) -> list[Episode]:
+    calls_only = settings.calls_only
+    if not (usable := [e for e in episodes if steps_of(e, calls_only=calls_only)]):
+        raise ActPRMError(f"the logs have no {'tool call' if calls_only else 'action'} to train on")
+    return usable
 
 
 def logged_thoughts(episodes: Sequence[Episode], settings: LogSettings) -> list[str]:
@@ -47,9 +54,7 @@ def prepare(lm: LanguageModel, episodes: Sequence[Episode], settings: LogSetting
     """Split the logs, and refuse now what would otherwise stop the run later."""
     calls_only = settings.calls_only
     check_actions(lm, episodes, calls_only=calls_only)
-    usable = [e for e in episodes if steps_of(e, calls_only=calls_only)]
-    if not usable:
-        raise ActPRMError(f"the logs have no {'tool call' if calls_only else 'action'} to train on")
+    usable = with_steps(episodes, settings)
     train, held_out = split_by_task(usable, held_out=settings.held_out)
     lengths = [len(steps_of(e, calls_only=calls_only)[: settings.max_turns]) for e in train]
     tools = any(e.tools or any(m.tool_calls for m in e.messages) for e in usable)

@@ -12,7 +12,7 @@ from torchrl_actprm.modules.critic import Critic
 from torchrl_actprm.settings import LogSettings, RLSettings
 from torchrl_actprm.trainers.monitor import Metrics, merit
 from torchrl_actprm.trainers.optimizer import Optimizer
-from torchrl_actprm.trainers.samples import Findings
+from torchrl_actprm.trainers.samples import Measurement
 
 Usage = dict[str, dict[str, int]]
 
@@ -43,7 +43,7 @@ class Job:
     critic: Critic | None
     settings: LogSettings | RLSettings
     data: dict[str, Any]
-    validate: Callable[[int], Findings]
+    validate: Callable[[int], Measurement]
     episodes: Sequence[Episode] = ()
 
 
@@ -52,14 +52,14 @@ class Loop:
     """A training loop and all that it remembers.
 
     Args:
-        updates: given the number done, makes the next ones, and yields the findings of each.
+        updates: given the number done, makes the next ones, and measures each.
         optimizer: the one that it steps.
         parts: by name, what each rank must get back to go on from between two updates.
         constants: weights that a resumed run could not make again.
         repeatable: whether its env may be given the same actions again.
     """
 
-    updates: Callable[[int], Generator[Findings, None, None]]
+    updates: Callable[[int], Generator[Measurement, None, None]]
     optimizer: Optimizer
     parts: dict[str, Stateful]
     constants: Sequence[Tensor] = ()

@@ -6,7 +6,7 @@ from torchrl_actprm._progress import note
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.modules.critic import Critic
 from torchrl_actprm.trainers.run import Run
-from torchrl_actprm.trainers.samples import Findings
+from torchrl_actprm.trainers.samples import Measurement
 
 Metrics = dict[str, float]
 _SHOWN = {
@@ -47,7 +47,7 @@ class Monitor:
         self.run.save(self._lm, "final", critic=self._critic)
         self.run.note(**record)
 
-    def validated(self, update: int, found: Findings) -> None:
+    def validated(self, update: int, found: Measurement) -> None:
         metrics = found.metrics
         self.run.keep_samples("validation", found.samples, update)
         self.run.log("validation", metrics, update)

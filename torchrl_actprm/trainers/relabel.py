@@ -43,6 +43,7 @@ class Relabeller:
     calls_only: bool
     only_missing: bool = False
     top_k: int | None = None
+    max_turns: int | None = None
     workers: int = 0
     ray: str | None = None
 
@@ -52,7 +53,7 @@ class Relabeller:
         check_ray(self.workers, self.ray)
 
     def steps(self, episode: Episode) -> list[int]:
-        steps = steps_of(episode, calls_only=self.calls_only)
+        steps = steps_of(episode, calls_only=self.calls_only)[: self.max_turns]
         return [i for i in steps if not (self.only_missing and episode.messages[i].logged_thought)]
 
     def _open(self, number: int, episode: Episode) -> _Work:

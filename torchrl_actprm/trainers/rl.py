@@ -27,7 +27,7 @@ from torchrl_actprm.trainers.metrics import rl_metrics
 from torchrl_actprm.trainers.opening import digest
 from torchrl_actprm.trainers.optimizer import Optimizer, default_learning_rate
 from torchrl_actprm.trainers.run import Run
-from torchrl_actprm.trainers.samples import Findings, turn_samples
+from torchrl_actprm.trainers.samples import Measurement, turn_samples
 from torchrl_actprm.trainers.session import Session, train
 from torchrl_actprm.trainers.source import Source
 from torchrl_actprm.trainers.validation import LIVE_ROWS, play_validation
@@ -122,7 +122,7 @@ def _loop(job: Job, agent: Agent, env: WorldEnv, settings: RLSettings, session: 
     optimizer = Optimizer(agent.lm, job.critic, settings, session.team)
     estimate, memory = _estimator(job.critic, settings), _Memory(settings.seed)
 
-    def updates(done: int) -> Generator[Findings, None, None]:
+    def updates(done: int) -> Generator[Measurement, None, None]:
         """Collect, estimate, loss, step."""
         with source:
             batches = _estimated(_filled(source, settings.turns_per_update), estimate)
@@ -136,7 +136,7 @@ def _loop(job: Job, agent: Agent, env: WorldEnv, settings: RLSettings, session: 
                 ]
                 optimizer.decay()
                 metrics = rl_metrics(turns, episodes, torch.stack(steps).mean(0))
-                yield Findings(metrics | {"faults": lost}, {"turns": turn_samples(turns)})
+                yield Measurement(metrics | {"faults": lost}, {"turns": turn_samples(turns)})
 
     parts: dict[str, Stateful] = {"memory": memory}
     if env.replayable:
@@ -188,7 +188,7 @@ def train_rl(
     make = partial(maker, max_turns=settings.max_turns)
     agent = partial(Agent, lm, think=settings.think, decoding=settings.decoding)
 
-    def validate(updates: int) -> Findings:
+    def validate(updates: int) -> Measurement:
         count = settings.eval_episodes
         rows = min(count, LIVE_ROWS)
         tasks = make(num_envs=rows, rollouts=1, split="validation", max_episodes=count, seed=0)

@@ -65,6 +65,12 @@ def write_record(folder: Path, settings: LogSettings | RLSettings, record: dict[
     write_versioned(folder / RUN_RECORD, RUN_FORMAT, whole)
 
 
+def unseen_by(run: Path, episodes: Iterable[Episode]) -> list[Episode]:
+    """Those whose tasks a run's models were not trained on. Any other folder has seen none."""
+    trained = set(_trained_tasks(run))
+    return [episode for episode in episodes if _marks(episode)[-1] not in trained]
+
+
 class Run:
     """A run's folder: ``run.json``, ``metrics/``, ``samples/``, ``checkpoints/`` and models.
 
@@ -77,8 +83,7 @@ class Run:
         self.folder = Path(folder)
         self.record = read_record(self.folder)
         if self.record.get("kind") == "compare":
-            example = self.folder / "actprm" / "seed-0"
-            raise ActPRMError(f"{folder} is a comparison; name one of its runs, such as {example}")
+            raise ActPRMError(f"{folder} is a comparison; name a run in one of its arms' folders")
         self._logger: loggers.Loggers | None = None
 
     @classmethod
@@ -163,8 +168,7 @@ class Run:
 
     def unseen(self, episodes: Iterable[Episode]) -> list[Episode]:
         """The episodes whose tasks were not trained on: by their id, or else by their opening."""
-        trained = set(_trained_tasks(self.folder))
-        return [episode for episode in episodes if _marks(episode)[-1] not in trained]
+        return unseen_by(self.folder, episodes)
 
     def metrics(self) -> dict[str, list[tuple[int, float]]]:
         """Each metric's updates and values, by a name such as ``"train/loss_actprm"``."""

@@ -18,14 +18,14 @@ _CHARS = 2000
 
 
 @dataclass(frozen=True)
-class Findings:
+class Measurement:
     """What an update or a validation has to show."""
 
     metrics: dict[str, float] = field(default_factory=dict)
     samples: dict[str, Any] = field(default_factory=dict)
 
-    def __or__(self, other: "Findings") -> "Findings":
-        return Findings(self.metrics | other.metrics, self.samples | other.samples)
+    def __or__(self, other: "Measurement") -> "Measurement":
+        return Measurement(self.metrics | other.metrics, self.samples | other.samples)
 
 
 def is_kept(update: int) -> bool:

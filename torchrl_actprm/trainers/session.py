@@ -26,7 +26,7 @@ from torchrl_actprm.trainers.job import Job, Loop, Standing, added, counts
 from torchrl_actprm.trainers.monitor import Metrics, Monitor, competes
 from torchrl_actprm.trainers.packing import pack, unpack
 from torchrl_actprm.trainers.run import Run
-from torchrl_actprm.trainers.samples import Findings, is_kept
+from torchrl_actprm.trainers.samples import Measurement, is_kept
 from torchrl_actprm.trainers.signals import Stop
 from torchrl_actprm.trainers.team import Team, joined
 
@@ -61,7 +61,7 @@ class Session:
                 raise
         return self.team.first(lambda: cast(Monitor, self._monitor).run.close())
 
-    def _learn(self, updates: Iterator[Findings]) -> None:
+    def _learn(self, updates: Iterator[Measurement]) -> None:
         settings, standing = self._job.settings, self._standing
         check_collapse = CollapseCheck()
         self._between_updates()

@@ -21,7 +21,7 @@ from torchrl_actprm.trainers.corpus import Corpus, logged_thoughts, prepare
 from torchrl_actprm.trainers.job import Job, Loop
 from torchrl_actprm.trainers.optimizer import Optimizer, default_learning_rate
 from torchrl_actprm.trainers.run import Run
-from torchrl_actprm.trainers.samples import Findings
+from torchrl_actprm.trainers.samples import Measurement
 from torchrl_actprm.trainers.session import Session, train
 from torchrl_actprm.trainers.source import Source
 
@@ -76,13 +76,15 @@ def _loop(
     source = Source(env, LoggedPolicy(), frames_per_batch=frames)
     optimizer = Optimizer(loss.lm, None, settings, team)
 
-    def updates(done: int) -> Generator[Findings, None, None]:
+    def updates(done: int) -> Generator[Measurement, None, None]:
         """Collect, loss, step."""
         with source:
             for batch in source:
                 scalars = optimizer.step(loss.backward(batch), frames)
                 optimizer.decay()
-                yield Findings({name: float(x) for name, x in scalars.items()} | {"steps": frames})
+                yield Measurement(
+                    {name: float(x) for name, x in scalars.items()} | {"steps": frames}
+                )
 
     return Loop(updates=updates, optimizer=optimizer, parts={"source": source})
 
@@ -116,8 +118,8 @@ def train_sft(
     chosen = _resolved(given, lm, corpus)
     loss = SFTLoss(lm, think=bool(chosen.think))
 
-    def validate(updates: int) -> Findings:
-        found = Findings(_held_out(loss, corpus.held_out, chosen) if corpus.held_out else {})
+    def validate(updates: int) -> Measurement:
+        found = Measurement(_held_out(loss, corpus.held_out, chosen) if corpus.held_out else {})
         return found | corpus.play(lm, chosen, think=loss.think) if updates else found
 
     job = Job(

@@ -18,7 +18,7 @@ from torchrl_actprm.settings import ActPRMSettings, LogSettings
 from torchrl_actprm.trainers.live import evaluate
 from torchrl_actprm.trainers.metrics import thought_metrics
 from torchrl_actprm.trainers.parts import make_sampler
-from torchrl_actprm.trainers.samples import STEPS, Findings, episode_samples, step_samples
+from torchrl_actprm.trainers.samples import STEPS, Measurement, episode_samples, step_samples
 
 LIVE_ROWS = 32
 _FIGURES = {
@@ -30,7 +30,7 @@ _FIGURES = {
 
 def score_held_out(
     lm: LanguageModel, episodes: Sequence[Episode], settings: ActPRMSettings
-) -> Findings:
+) -> Measurement:
     """The logged actions' mean likelihood a token, after one thought of each kind.
 
     No thought is picked by its score, and only state thoughts stay in the context, so no logged
@@ -63,7 +63,7 @@ def score_held_out(
             break
     means = {name: fmean(values) for name, values in figures.items()}
     metrics = means | thought_metrics([reply.thought for reply in replies])
-    return Findings(metrics | {"steps": len(replies)}, {"steps": shown[:STEPS]})
+    return Measurement(metrics | {"steps": len(replies)}, {"steps": shown[:STEPS]})
 
 
 def validation_env(name: str, settings: LogSettings, *, tools: bool) -> WorldEnv:
@@ -77,8 +77,8 @@ def validation_env(name: str, settings: LogSettings, *, tools: bool) -> WorldEnv
     )
 
 
-def play_validation(agent: Agent, env: WorldEnv) -> Findings:
+def play_validation(agent: Agent, env: WorldEnv) -> Measurement:
     result = evaluate(env, agent)
     names = ("success_rate", "mean_return", "mean_turns", "faults", "score")
     metrics = {name: value for name in names if (value := getattr(result, name)) is not None}
-    return Findings(metrics, {"episodes": episode_samples(result.transcripts)})
+    return Measurement(metrics, {"episodes": episode_samples(result.transcripts)})
