@@ -35,7 +35,7 @@ def axis(values: Iterable[float], start: float, end: float, *, least_step: float
     low, high = min(finite), max(finite)
     if math.isclose(low, high, rel_tol=1e-4, abs_tol=1e-30):
         low, high = (min(0, low), max(0, high)) if abs(low) > 1e-30 else (0, 1)
-    rough = max(least_step, (high - low) / 4)
+    rough = max(least_step, (high - low) / 5)
     unit = 10 ** math.floor(math.log10(rough))
     step = next(size * unit for size in (1, 2, 5, 10) if size * unit >= rough)
     return Axis(math.floor(low / step) * step, math.ceil(high / step) * step, step, start, end)

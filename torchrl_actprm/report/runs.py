@@ -106,8 +106,8 @@ def _estimates(turns: list[Record]) -> Record:
             for place, (turn, goes_on) in enumerate(zip(turns, [*joined, False], strict=True))
         ],
         "width": width + 68,
-        "values": axis([0, *values], 130, 30) if values else None,
-        "advantages": axis([0, *(turn["advantage"] for turn in turns)], 255, 165),
+        "values": axis([0, *values], 125, 30) if values else None,
+        "advantages": axis([0, *(turn["advantage"] for turn in turns)], 255, 168),
     }
 
 
