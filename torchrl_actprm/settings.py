@@ -33,7 +33,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "babyai": {
         "examples": "babyai-local",
         "reward": "exact",
-        "temperature": 0.6,
+        "scorer": "base",
+        "weighting": "top-k",
+        "temperature": 0.5,
         "learning_rate": 1e-3,
         "steps_per_update": 8,
         "num_envs": 8,
