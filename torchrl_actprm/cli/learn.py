@@ -15,12 +15,17 @@ from torchrl_actprm.settings import ActPRMSettings, SFTSettings, check_extras
 if TYPE_CHECKING:
     from torchrl_actprm.trainers import Run
 
+_FEW_UPDATES = 10
+
 
 def print_summary(run: "Run") -> None:
     if options.under_torchrun() and os.environ["RANK"] != "0":
         return
     record, context = run.record, run.record["context"]
-    print(f"Trained {record['updates']} updates in {duration(record['seconds'])}.")
+    updates = record["updates"]
+    print(f"Trained {updates} update{'s' * (updates != 1)} in {duration(record['seconds'])}.")
+    if record["settings"]["updates"] < _FEW_UPDATES:
+        print("So few updates teach little; ask for more with --updates.")
     for name, curve in run.metrics().items():
         if name.startswith("validation/likelihood_"):
             kind = name.removeprefix("validation/likelihood_").replace("_", " ")
