@@ -280,6 +280,7 @@ def test_the_command(actprm, model_folder):
     live = "toy:Corridor --env-episodes 2 --test-episodes 4 --time-limit 1000"
     line = f"compare logs.jsonl {live} --model {model_folder} {small} --preset babyai --seeds 1"
     out = actprm(f"{line} --arms action-only,actprm --out study")
+    assert "One test task gives no interval" in out
     assert "Act-PRM: its difference from action-only cloning is within noise" in out
     assert "4 test tasks of toy:Corridor and 2 logged steps" in out
     assert Run("study/actprm/seed-0").record["model"]["context"]["history"] == 0

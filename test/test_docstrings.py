@@ -13,9 +13,11 @@ import tiny
 import torchrl_actprm
 from torchrl_actprm.lm import LanguageModel
 
+NEED_RAY = ("cluster", "remote")  # They have no example, and Ray is an extra.
 MODULES = [
     importlib.import_module(found.name)
     for found in pkgutil.walk_packages(torchrl_actprm.__path__, "torchrl_actprm.")
+    if not found.name.endswith(NEED_RAY)
 ]
 PUBLIC = {name: getattr(m, name) for m in MODULES for name in getattr(m, "__all__", ())}
 NAMES = PUBLIC | {

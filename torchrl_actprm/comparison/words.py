@@ -64,8 +64,6 @@ def tables(results: Record) -> list[list[list[str]]]:
 def _verdict(arm: str, other: str, measure: str, difference: Record) -> str:
     *_, gap, unit = _FORMS[measure]
     size, rival = f"{title(measure).lower()}, {_span(difference, gap, unit)}", NAMES[other].lower()
-    if difference["ci95"] is None:
-        return f"{NAMES[arm]}: one test task cannot tell it from {rival} ({size})."
     (low, high), tie = difference["ci95"], int(measure == "perplexity")
     if low <= tie <= high:
         return f"{NAMES[arm]}: its difference from {rival} is within noise: {size}."
@@ -82,7 +80,7 @@ def verdicts(results: Record) -> list[str]:
         for arm, figures in arms.items()
         for key, other in rivals(arm).items()
         for name in judged
-        if key in figures[name]
+        if key in figures[name] and figures[name]["ci95"]
     ]
     return [*said, *_caveats(results)]
 
@@ -91,6 +89,8 @@ def _caveats(results: Record) -> Iterator[str]:
     arms, tested, planned = (results[key] for key in ("arms", "tested", "planned"))
     if tested < planned:
         yield f"Unfinished: {tested} of {planned} models have been tested."
+    if any(not figures[name]["ci95"] for figures in arms.values() for name in measures(results)):
+        yield "One test task gives no interval; raise test_share or test_episodes."
     if BASELINE not in arms:
         yield "There is no action-only result to judge against."
     if any(len(figures["seeds"]) == 1 for arm, figures in arms.items() if arm != "base"):
