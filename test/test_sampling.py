@@ -1,10 +1,12 @@
 """A sampled log-prob is that of the distribution that was really drawn from."""
 
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import tiny
 from torchrl_actprm.data import Context, Conversation, Message
@@ -118,3 +120,22 @@ def test_a_saved_model_loads_with_its_weights_and_context(model_folder, tmp_path
     loaded, spans = LanguageModel.from_pretrained(tmp_path), [Span((1, 2), (3, 4))]
     assert loaded.chat.context == context
     torch.testing.assert_close(loaded.score(spans), lm.score(spans))
+
+
+@pytest.mark.filterwarnings("error:Could not find a config file")
+def test_saving_an_adapter_does_not_look_up_its_base(model_folder, tmp_path):
+    base = shutil.copytree(model_folder, tmp_path / "base")
+    lm = LanguageModel.from_pretrained(base, lora=2)
+    shutil.rmtree(base)  # To peft, it is now a hub model that cannot be reached.
+    lm.save(tmp_path / "saved")
+    assert all("lora_" in key for key in load_file(tmp_path / "saved/adapter_model.safetensors"))
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_resized_embeddings_are_saved_with_the_adapter(model_folder, tmp_path):
+    lm = LanguageModel.from_pretrained(model_folder, lora=2)
+    size = lm.model.config.vocab_size + 8
+    lm.model.resize_token_embeddings(size, mean_resizing=False)
+    lm.save(tmp_path)
+    saved = load_file(tmp_path / "adapter_model.safetensors")
+    assert len(saved["base_model.model.model.embed_tokens.weight"]) == size

@@ -102,6 +102,7 @@ class LanguageModel(nn.Module):
         self._engine = self._new_engine(model)
         self.folder: Path | None = None
         self._origin: str = model.name_or_path
+        self._loaded_vocab_size: int | None = None
         self._base: PreTrainedModel | None = None
         self._base_engine: Engine | None = None
         if lora == 0:
@@ -154,6 +155,7 @@ class LanguageModel(nn.Module):
             autocast=autocast,
         )
         lm.folder = Path(source).resolve() if Path(source).is_dir() else None
+        lm._loaded_vocab_size = lm.model.config.get_text_config().vocab_size
         if saved.base:
             lm._origin = saved.base
         if lm._origin != lm.model.name_or_path:  # These weights were trained, so they are no base.
@@ -162,7 +164,7 @@ class LanguageModel(nn.Module):
 
     def save(self, folder: PathLike) -> None:
         """Write the adapter, or the whole model, with the tokenizer and the context."""
-        self.model.save_pretrained(str(folder))
+        weights.save(self.model, str(folder), self._loaded_vocab_size)
         self.chat.tokenizer.save_pretrained(str(folder))
         folders.write_settings(Path(folder), folders.Saved(self.chat.context, self._origin))
 

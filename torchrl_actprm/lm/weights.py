@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -26,6 +27,18 @@ def add_lora(model: PreTrainedModel, lora: int | LoraConfig) -> PeftModel:
         return get_peft_model(model, lora)
     except ValueError as error:
         raise ActPRMError(f"cannot add LoRA ({error}); give a LoraConfig, or rank 0") from error
+
+
+def save(model: PreTrainedModel | PeftModel, folder: str, base_vocab_size: int | None) -> None:
+    """Write a model or its adapter. ``base_vocab_size`` is that of the stored base, if known."""
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    adapted = any(isinstance(layer, BaseTunerLayer) for layer in layers)
+    same_size = model.config.get_text_config().vocab_size == base_vocab_size
+    if isinstance(model, PeftModel) and same_size and not adapted:
+        # Unless it is told, peft asks the hub at every save whether the embeddings were resized.
+        model.save_pretrained(folder, save_embedding_layers=False)
+    else:
+        model.save_pretrained(folder)
 
 
 def twin(model: PreTrainedModel) -> PreTrainedModel:
