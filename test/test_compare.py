@@ -236,7 +236,7 @@ def made_up(folder, arms, env="game"):
         (folder / arm).mkdir()
         for seed, scores in enumerate(seeds):
             rest = {"format_version": 1, "run": None, "cost": {"seconds": 0, "tokens": 0}}
-            (folder / arm / f"test-{seed}.json").write_text(json.dumps(scores | rest))
+            (folder / arm / f"test-{seed}.json").write_text(json.dumps(rest | scores))
     return summarise(folder, {"settings": {"seed": 0, "env": env}, "arms": list(arms), "seeds": 2})
 
 
@@ -257,6 +257,22 @@ def test_differences_are_paired_and_put_in_plain_words(tmp_path):
     assert "within noise: live success, +10.0 points" in uniform  # It wins other tasks.
     assert "difference from the uniform control is within noise: live success, +0.0" in reward
     assert "within noise: live success, +25.0 points" in logged  # Its seeds disagree.
+
+
+def test_a_win_that_took_more_compute_says_so(tmp_path):
+    def arm(wins, tokens):
+        won = [int(task < wins) for task in range(100)]
+        return [{"won": won, "cost": {"seconds": 1, "tokens": tokens}}] * 2
+
+    arms = {
+        "action-only": arm(50, 100),
+        "actprm": arm(70, 370),
+        "logged": arm(70, 120),
+        "relabelled": arm(51, 500),
+        "uniform": arm(30, 370),
+    }
+    (caveat,) = (text for text in words.verdicts(made_up(tmp_path, arms)) if "tokens" in text)
+    assert caveat.startswith("Act-PRM computed 3.7 times the tokens of action-only cloning")
 
 
 def test_without_an_env_fit_is_judged_and_lower_perplexity_is_better(tmp_path):

@@ -20,6 +20,7 @@ _FORMS = {
     "accuracy": ("Action accuracy", "{percent:.1f}%", "{percent:+.1f}", "points"),
     "perplexity": ("Action perplexity", "{value:.4g}", "{value:.2f}", "times"),
 }
+_COSTLIER = 1.5  # An arm that wins with this many times the baseline's tokens gets a caveat.
 
 
 def _span(figure: Record | None, form: str, unit: str = "") -> str:
@@ -61,14 +62,18 @@ def tables(results: Record) -> list[list[list[str]]]:
     return [*found, [["Compute a seed", "Time", "Tokens"], *costs]] if costs else found
 
 
+def _lead(measure: str, difference: Record) -> int:
+    """1 if the arm is better beyond noise, -1 if it is worse, and otherwise 0."""
+    low, high = difference["ci95"]
+    return (high < 1) - (low > 1) if measure == "perplexity" else (low > 0) - (high < 0)
+
+
 def _verdict(arm: str, other: str, measure: str, difference: Record) -> str:
     *_, gap, unit = _FORMS[measure]
     size, rival = f"{title(measure).lower()}, {_span(difference, gap, unit)}", NAMES[other].lower()
-    (low, high), tie = difference["ci95"], int(measure == "perplexity")
-    if low <= tie <= high:
+    if (lead := _lead(measure, difference)) == 0:
         return f"{NAMES[arm]}: its difference from {rival} is within noise: {size}."
-    better = (low > tie) != (measure == "perplexity")
-    return f"{NAMES[arm]} is {'better' if better else 'worse'} than {rival}: {size}."
+    return f"{NAMES[arm]} is {'better' if lead > 0 else 'worse'} than {rival}: {size}."
 
 
 def verdicts(results: Record) -> list[str]:
@@ -82,7 +87,19 @@ def verdicts(results: Record) -> list[str]:
         for name in judged
         if key in figures[name] and figures[name]["ci95"]
     ]
-    return [*said, *_caveats(results)]
+    return [*said, *_costly_wins(arms, judged), *_caveats(results)]
+
+
+def _costly_wins(arms: Record, judged: list[str]) -> Iterator[str]:
+    budget = arms[BASELINE]["tokens"] if BASELINE in arms else 0
+    for arm, figures in arms.items():
+        gaps = {name: figures[name].get("difference") for name in judged if figures[name]["ci95"]}
+        won = any(gap and _lead(name, gap) > 0 for name, gap in gaps.items())
+        if won and figures["tokens"] >= _COSTLIER * budget > 0:
+            yield (
+                f"{NAMES[arm]} computed {figures['tokens'] / budget:.1f} times the tokens of "
+                "action-only cloning, which may do as well or better with more updates."
+            )
 
 
 def _caveats(results: Record) -> Iterator[str]:
