@@ -14,7 +14,7 @@ def completion(*texts, finish="stop", **fields):
     ]
     for choice in choices:
         choice["message"] |= fields
-    return 200, {"choices": choices, "usage": {"total_tokens": 100}}, {}
+    return 200, {"model": "mock", "choices": choices, "usage": {"total_tokens": 100}}, {}
 
 
 def refusal(status, message, **headers):

@@ -1,6 +1,7 @@
 """Tiny random models, a tokenizer for them, small logs, and the oracle for log-probs."""
 
 import copy
+import re
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,12 +24,18 @@ EXAMPLES = (
 _CHATML = ["<|im_end|>", "<|im_start|>"]
 _QWEN = ["<tool_call>", "</tool_call>"]
 _CONTROLS = {  # The special tokens, end token first, and the other added ones.
+    None: (_CHATML, []),
+    "smollm2": (_CHATML, []),
     "qwen2_5": (_CHATML, _QWEN),
     "qwen3": (_CHATML, [*_QWEN, "<think>", "</think>"]),
     "qwen3_thinking_2507": (_CHATML, [*_QWEN, "<think>", "</think>"]),
     "llama3_1": (["<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"], []),
     "gemma3": (["<end_of_turn>", "<start_of_turn>"], []),
 }
+_TAG = re.compile(  # What other templates' tokenizers have as tokens.
+    r"<\|[\w\"]+\|?>|<\w+\|>|<\uff5c.*?\uff5c>|\[/?[A-Z_]{4,}\]|<\w+_of_\w+>"
+    r"|</?(?:think|tool_call|tool_response|arg_key|arg_value|assistant)>"
+)
 _TEXT = (
     "You are in a grid world. Each turn, take one action: turn left, turn right, go forward, pick "
     "up, drop or toggle. Mission: go to the red ball. You see: a wall 2 steps forward and a key. "
@@ -53,7 +60,8 @@ def template_folder():
 
 def tokenizer(template="smollm2"):
     """Its pad token is its end token, as SmolLM2's is."""
-    special, added = _CONTROLS.get(template, (_CHATML, []))
+    source = None if template is None else (template_folder() / f"{template}.jinja").read_text()
+    special, added = _CONTROLS.get(template) or (["</s>", *sorted(set(_TAG.findall(source)))], [])
     result = hf.PreTrainedTokenizerFast(
         tokenizer_object=copy.deepcopy(_bpe()),
         eos_token=special[0],
@@ -62,8 +70,7 @@ def tokenizer(template="smollm2"):
     )
     result.add_tokens(special[1:], special_tokens=True)
     result.add_tokens(added)
-    if template is not None:
-        result.chat_template = (template_folder() / f"{template}.jinja").read_text()
+    result.chat_template = source
     return result
 
 

@@ -10,7 +10,7 @@ import tiny
 from server import completion, numbered, refusal, serving
 from torchrl_actprm import ActPRMError, ActPRMWarning
 from torchrl_actprm.data import Context, Conversation, Message
-from torchrl_actprm.endpoint import client
+from torchrl_actprm.endpoint import answers, client
 from torchrl_actprm.modules import EndpointTeacher
 from torchrl_actprm.trainers import ActPRMSettings
 
@@ -25,7 +25,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def ask(server, questions="q", count=1, **options):
-    endpoint = client.Endpoint(server.url, "m", **{"temperature": 0.5, "max_tokens": 9} | options)
+    endpoint = answers.Endpoint(server.url, "m", **{"temperature": 0.5, "max_tokens": 9} | options)
     prompts = [[{"role": "user", "content": text}] for text in questions]
     return [[answer.text for answer in group] for group in endpoint.complete(prompts, count)]
 

@@ -1,9 +1,12 @@
 """Traces for TRL, and models for plain transformers."""
 
 import json
+import warnings
 from dataclasses import replace
+from functools import partial
 
 import datasets
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -12,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tiny
+from torchrl_actprm import ActPRMError, ActPRMWarning
 from torchrl_actprm.data import (
     Context,
     Conversation,
@@ -25,6 +29,7 @@ from torchrl_actprm.data.formats.canonical import episode_record
 from torchrl_actprm.lm import Chat, LanguageModel, Span, export_model
 
 TEMPLATES = ["smollm2", "qwen2_5", "qwen3", "qwen3_thinking_2507", "llama3_1", "gemma3", None]
+STRUCTURED = ["qwen3_5_think", "gemma4_v5", "gptoss", "glm4moe", "mistral_large_4"]
 TOOL = (
     '{"type": "function", "function": {"name": "look", "description": "Voilà.", "parameters": {}}}'
 )
@@ -61,6 +66,98 @@ def test_the_exported_template_gives_our_prompt_ids(template, system, rest, tool
     )
     assert chat.decode(found["input_ids"]) == chat.decode(expected)
     assert tuple(found["input_ids"]) == expected
+
+
+@pytest.mark.parametrize("template", STRUCTURED)
+@settings(max_examples=25)
+@given(st.lists(MESSAGES, max_size=7), CONTEXTS)
+def test_so_it_does_where_the_template_writes_the_calls(template, rest, context):
+    """Servers hand over arguments as objects, in which the template breaks no control token."""
+    plain = [ToolCall("look", f'{{"at": [{n}, "é"]}}') for n in range(2)]
+    rest = [replace(m, tool_calls=tuple(plain[: len(m.tool_calls)])) for m in rest]
+    messages = (Message("system", "Rules."), *rest, Message("user", "Now?"))
+    chat = Chat(tokenizer := tiny.tokenizer(template), context, max_tokens=10**6)
+    record = episode_record(Episode(messages, tools=(TOOL,)))
+    for call in (call for m in record["messages"] for call in m.get("tool_calls", ())):
+        call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    tokenizer.chat_template = chat.portable_template()
+    found = tokenizer.apply_chat_template(
+        record["messages"], tools=record["tools"], add_generation_prompt=True, tokenize=False
+    )
+    assert found == chat.whole_text(Conversation(messages, tools=(TOOL,)))
+
+
+@pytest.mark.parametrize("template", [*TEMPLATES, *STRUCTURED])
+def test_transformers_parses_a_reply_whoever_opens_its_thought(template):
+    chat = Chat(tokenizer := tiny.tokenizer(template), Context(), max_tokens=10**6)
+    past = Message("assistant", "No.", thought="old"), Message("user", "Thought: again")
+    prompt = chat.prompt(Conversation((Message("user", "Look."), *past), tools=(TOOL,)))
+    call = Message("assistant", tool_calls=(ToolCall("look", '{"at": "x"}'),))
+    function = {"type": "function", "function": {"name": "look", "arguments": {"at": "x"}}}
+    forms = [
+        (call, {"tool_calls": [function]}),
+        (Message("assistant", "Yes."), {"content": "Yes."}),
+    ]
+    for action, expected in forms:
+        thinking = chat.thought_tokens("hm"), {"reasoning_content": "hm"}
+        for given_length, (lead, thought) in (
+            (0, thinking),
+            (len(chat.opening), thinking),
+            (len(chat.empty_thought), (chat.empty_thought, {})),
+        ):
+            tokens = [*prompt, *lead, *chat.action_tokens(action)]
+            cut = len(prompt) + given_length
+            found = tokenizer.parse_response(
+                tokens[cut:], chat.response_template(), prefix=tokens[:cut]
+            )
+            assert found == {"role": "assistant"} | thought | expected
+
+
+def test_an_export_of_version_0_1_0_is_unwrapped():
+    stock = (tokenizer := tiny.tokenizer("qwen3")).chat_template
+    tokenizer.chat_template = (
+        "{%- macro actprm_base(messages, tools, add_generation_prompt) %}\n"
+        + stock.removesuffix("\n")
+        + "{%+ endmacro %}{#- end of the model's own template #}\nthe rest"
+    )
+    assert Chat(tokenizer, Context(), max_tokens=9).stock_template.strip() == stock.strip()
+
+
+def test_an_adapter_alone_with_the_stock_template_and_what_a_server_will_change(
+    model_folder, tmp_path
+):
+    context = replace(tiny.CONTEXT, history=1, max_tokens=500)
+    lm = tiny.nudge(LanguageModel.from_pretrained(model_folder, lora=2, context=context))
+    lm.save(source := tmp_path / "adapter")
+    with pytest.warns(ActPRMWarning) as caught:
+        export_model(source, out := tmp_path / "my out", template="stock", adapter_only=True)
+    card = (out / "README.md").read_text()
+    for words in ("within 500 tokens", "drops some", "hid old turns", "tools and calls", "content"):
+        assert words in card
+        assert any(words in str(each.message) for each in caught)
+    assert f"agent='{out}'" in card
+    assert not (out / "model.safetensors").exists()
+    assert hf.AutoTokenizer.from_pretrained(out).chat_template == tiny.tokenizer().chat_template
+    span = Span((1, 2), (3, 4))
+    served = peft.AutoPeftModelForCausalLM.from_pretrained(out).eval()
+    torch.testing.assert_close(tiny.oracle(served, (1, 2), (3, 4)), lm.score([span])[0])
+    with pytest.raises(ActPRMError, match="no adapter"):
+        export_model(model_folder, tmp_path / "none", adapter_only=True)
+
+
+def test_an_agent_that_does_not_think_is_served_without_a_thought_or_a_warning(
+    model_folder, tmp_path
+):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ActPRMWarning)
+        export_model(model_folder, tmp_path / "out", think=False)
+    ask = partial(
+        hf.AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template, tokenize=False
+    )
+    messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "U"}]
+    for thinking in (True, False):
+        text = ask(messages, add_generation_prompt=True, enable_thinking=thinking)
+        assert text.endswith("<|im_start|>assistant\n")
 
 
 def thoughtful(name):

@@ -13,7 +13,18 @@ import typer
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning, ErrorHint
 from torchrl_actprm._progress import note
-from torchrl_actprm.cli import compare, demo, examples, learn, logs, play, relabel, rl
+from torchrl_actprm.cli import (
+    chat,
+    collect,
+    compare,
+    demo,
+    evaluate,
+    examples,
+    learn,
+    logs,
+    relabel,
+    rl,
+)
 from torchrl_actprm.data import resumable
 
 app = typer.Typer(
@@ -23,7 +34,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(demo.demo)
-app.command()(play.collect)
+app.command()(collect.collect)
 app.command()(logs.inspect)
 app.command()(logs.convert)
 app.command()(examples.examples)
@@ -31,7 +42,8 @@ app.command()(learn.train)
 app.command()(relabel.relabel)
 app.command()(learn.sft)
 app.command()(rl.rl)
-app.command("eval")(play.evaluate)
+app.command("eval")(evaluate.evaluate)
+app.command()(chat.chat)
 app.command()(compare.compare)
 app.command()(compare.report)
 app.command()(learn.export)

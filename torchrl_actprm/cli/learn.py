@@ -142,13 +142,28 @@ def export(
     *,
     out: Annotated[Path, typer.Option(help="The model folder to create.")],
     precision: Annotated[Literal["fp32", "bf16"], typer.Option(help="Of its weights.")] = "fp32",
+    template: Annotated[
+        Literal["trained", "stock"],
+        typer.Option(help="The chat template: one that prompts as training did, or the model's."),
+    ] = "trained",
+    adapter_only: Annotated[
+        bool, typer.Option("--adapter-only", help="Write the adapter, and no merged weights.")
+    ] = False,
 ) -> None:
-    """Merge a run's adapter into a model that plain transformers loads."""
+    """Write a run's model for transformers, llama.cpp and other servers."""
     check_unused(out)
 
     from torchrl_actprm.lm import export_model, folders
     from torchrl_actprm.trainers import Run
 
     folders.hide_progress()
-    export_model(Run(run).model, out, precision=precision)
-    print(f"Wrote the model to {out}.")
+    think = options.way_of_acting(trained := Run(run)).get("think", True)
+    export_model(
+        trained.model,
+        out,
+        precision=precision,
+        template=template,
+        adapter_only=adapter_only,
+        think=think,
+    )
+    print(f"Wrote the model to {out}. Its README.md has the commands that serve it.")

@@ -2,11 +2,11 @@
 
 import json
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._progress import note
-from torchrl_actprm.cli import options
+from torchrl_actprm.cli import options, policies
 from torchrl_actprm.data import Episode
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ def evaluate_offline(
     logs: list[Episode],
     model: str | None,
     run: "Run | None",
+    served: options.Given,
     *,
     every_task: bool,
     episodes: int,
@@ -42,7 +43,11 @@ def evaluate_offline(
         replaying = {"calls_only": run.record["settings"].get("calls_only", False)} | replaying
     results = {}
     for name, source in models.items():  # One at a time, as two may not fit.
-        agent = Agent(options.load_model(source, loading), decoding="free", **acting)
+        if served:
+            acting = {key: acting[key] for key in ("temperature", "seed")}
+            agent: Any = policies.served_policy(served, cache=False, **acting)
+        else:
+            agent = Agent(options.load_model(source, loading), decoding="free", **acting)
         results[name] = evaluate_logs(logs, agent, progress=True, **replaying)
         del agent
     if as_json:

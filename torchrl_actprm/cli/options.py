@@ -27,7 +27,7 @@ Given = dict[str, Any]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 ENV_HELP = (
     "babyai:LEVEL, textworld:CHALLENGE, textworld:FOLDER, alfworld:FOLDER, crafter, crafter:GOAL, "
-    "lookup or package.module:factory. Options follow as ,NAME=VALUE."
+    "lookup, tau2:DOMAIN or package.module:factory. Options follow as ,NAME=VALUE."
 )
 Env = Annotated[str, typer.Argument(help=ENV_HELP)]
 OutFile = Annotated[Path, typer.Option(help="The JSONL file to write.")]
@@ -41,6 +41,10 @@ MaxTurns = Annotated[int | None, typer.Option(min=1, help="End an episode after 
 Episodes = Annotated[int, typer.Option(min=1, help="How many episodes to play.")]
 NumEnvs = Annotated[int, typer.Option(min=1, help="Episodes played at once.")]
 Seed = Annotated[int, typer.Option(min=0, help="Decides everything that is random.")]
+Think = Annotated[
+    bool | None, typer.Option(help="Think before each action. [default: as in the run, or yes]")
+]
+Temperature = Annotated[float, typer.Option(min=0, help="At 0, take the likeliest.")]
 OutRun = Annotated[Path, typer.Option(help="The run folder to create.")]
 StartModel = Annotated[
     str | None, typer.Option(help=f"A hub name or a folder. [default: {SMALL_MODEL}]")

@@ -74,7 +74,7 @@ def _schemas(record: Any) -> list[Record]:
     return tools
 
 
-def _system_prompt(path: str) -> str:
+def system_prompt(path: str) -> str:
     try:
         text = Path(path).read_text(encoding="utf-8-sig").strip()
     except UnicodeError as error:
@@ -86,6 +86,10 @@ def _system_prompt(path: str) -> str:
     return text
 
 
+def tool_schemas(path: Path) -> list[Record]:
+    return list(chain.from_iterable(read_records(path, _schemas)))
+
+
 def open_logs(logs: str, given: Given) -> LogReader:
     columns = {key.removesuffix("_column"): value for key, value in given.items()}
     tools, system = columns.pop("tools", None), columns.pop("system", None)
@@ -93,8 +97,8 @@ def open_logs(logs: str, given: Given) -> LogReader:
         logs,
         skip_bad=columns.pop("skip_bad", False),
         format=columns.pop("format", None),
-        tools=() if tools is None else chain.from_iterable(read_records(tools, _schemas)),
-        system=None if system is None else _system_prompt(system),
+        tools=() if tools is None else tool_schemas(tools),
+        system=None if system is None else system_prompt(system),
         columns=Columns(**columns),
     )
 

@@ -7,6 +7,7 @@ from torchrl_actprm.cli import options
 from torchrl_actprm.cli.config import configurable
 from torchrl_actprm.cli.learn import print_summary
 from torchrl_actprm.settings import RLSettings, check_extras
+from torchrl_actprm.settings.rl import load_reward
 
 
 @configurable
@@ -28,6 +29,8 @@ def rl(
 ) -> None:
     """Improve an agent by playing a live env."""
     check_extras(RLSettings(**changes))  # Mistakes are answered before torch is imported.
+    if "reward" in changes:
+        load_reward(changes["reward"])
     if options.under_torchrun():
         raise ActPRMError("rl has one learner; start it without torchrun, and with --workers")
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -30,7 +31,7 @@ from torchrl_actprm.data.values import Record
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.runs.folder import read_record, unseen_by, write_record
 from torchrl_actprm.runs.preflight import check_actions, check_context
-from torchrl_actprm.runs.resume import check_same, describe, digest
+from torchrl_actprm.runs.resume import check_same, describe, digest, keep_forms
 from torchrl_actprm.settings import ActPRMSettings, Arm, CompareSettings, check_extras
 from torchrl_actprm.trainers.log_splits import logged_thoughts, split_logs, with_steps
 
@@ -135,6 +136,11 @@ def _open(folder: Path, record: Record, settings: ActPRMSettings) -> None:
         write_versioned(folder / RUN_RECORD, RUN_FORMAT, was | record | grown)
 
 
+def _with_forms_of(folder: Path, load: Loader, source: PathLike) -> LanguageModel:
+    """Every arm has the forms of thought and call that the comparison began with."""
+    return keep_forms(load(source), folder)
+
+
 def _measure(arms: Arms, suite: TestSuite, arm: Arm, seed: int) -> None:
     """Train and test one arm on one seed, unless that is done."""
     if (path := score_file(arms.folder, arm, seed)).exists():
@@ -199,6 +205,7 @@ def compare(
     _check(settings, plan)
     if not (resume and (folder / RUN_RECORD).is_file()):
         check_new_run(folder)
+    load = partial(_with_forms_of, folder, load)
     suite, record = _survey(load(model), episodes, settings, plan, notes, progress)
     _open(folder, record, suite.settings)
     arms = Arms(

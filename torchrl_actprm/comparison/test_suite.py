@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.data import Episode
-from torchrl_actprm.data.tasks import Task, opening_of, task_of
+from torchrl_actprm.data.tasks import Task, opening_of, task_ids, task_of
 from torchrl_actprm.data.values import Record
 from torchrl_actprm.envs import WorldEnv, make_env
 from torchrl_actprm.envs.registry import action_options
@@ -57,6 +57,7 @@ class TestSuite:
             max_turns=self.settings.env_max_turns,
             **action_options(name, tools=self.tools),
         )
+        env.leave_out(task_ids(self.studied).__contains__)
         if env.tasks is not None and (self.episodes or 0) > len(env.tasks):
             raise ActPRMError(f"{name} has only {len(env.tasks)} test tasks; lower test_episodes")
         env.max_episodes = self.episodes or len(env.tasks or range(EVAL_EPISODES))

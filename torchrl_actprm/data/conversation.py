@@ -8,6 +8,9 @@ import json
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Literal
 
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.data.values import dumps
+
 Role = Literal["system", "user", "assistant", "tool"]
 # The field that marks a user's message as rules or a demonstration, which precede the task.
 PREAMBLE = "preamble"
@@ -79,6 +82,21 @@ class Message:
         return not self.tool_calls and not (self.content or "").strip()
 
 
+def _make_hashable(holder: "Conversation") -> None:
+    """Take lists for tuples, and dicts for schemas."""
+    if isinstance(holder.messages, list):
+        object.__setattr__(holder, "messages", tuple(holder.messages))
+    if holder.messages and isinstance(holder.messages[0], dict):
+        raise ActPRMError("a Conversation holds Message objects; give dicts to Agent.reply")
+    if not isinstance(holder.tools, list | tuple):
+        raise ActPRMError(f"tools must be a list of schemas, not a {type(holder.tools).__name__}")
+    if isinstance(holder.tools, list) or not all(isinstance(tool, str) for tool in holder.tools):
+        if not all(isinstance(tool, str | dict) for tool in holder.tools):
+            raise ActPRMError("each tool must be a JSON schema, as a dict or as text")
+        tools = tuple(tool if isinstance(tool, str) else dumps(tool) for tool in holder.tools)
+        object.__setattr__(holder, "tools", tools)
+
+
 @dataclass(frozen=True)
 class Conversation:
     """An agent's observation: everything up to the point where it must act.
@@ -87,7 +105,7 @@ class Conversation:
         messages: oldest first. The *task* is everything up to the first user message that is no
             preamble, inclusive. A conversation without messages marks an env row that has nothing
             left to play.
-        tools: one JSON schema a tool, as text.
+        tools: one JSON schema a tool, as text. A dict becomes text.
         admissible: the actions that the env accepts now, where it can list them.
 
     Examples:
@@ -100,6 +118,9 @@ class Conversation:
     _: KW_ONLY
     tools: tuple[str, ...] = ()
     admissible: tuple[Message, ...] = ()
+
+    def __post_init__(self) -> None:
+        _make_hashable(self)
 
     def extended(self, *messages: Message) -> "Conversation":
         """This conversation, followed by ``messages``."""

@@ -48,6 +48,10 @@ def task_of(episode: Episode) -> Task:
     return Task(str(episode.task_id), " ".join(word for word in words if word not in _CALENDAR))
 
 
+def task_ids(episodes: Iterable[Episode]) -> set[str]:
+    return {str(episode.task_id) for episode in episodes if episode.task_id is not None}
+
+
 def _hash(*parts: str) -> str:
     return f"{derive_seed(*parts):016x}"
 
@@ -80,6 +84,10 @@ class SeenTasks:
     def __contains__(self, episode: Episode) -> bool:
         # Some stored runs have only the labels, which then stand for the task in every domain.
         return bool({_task_hash(task_of(episode)), _hash(*_label(episode))} & self.hashes)
+
+    def has_id(self, task_id: str) -> bool:
+        """Whether a task has this id, in any domain."""
+        return bool({_hash("some domain", "id", task_id), _hash("id", task_id)} & self.hashes)
 
     def unseen(self, episodes: Iterable[Episode]) -> list[Episode]:
         """The episodes of other tasks, with a warning if some differ only in their domain."""

@@ -1,8 +1,18 @@
-"""Telling a server's URL from a model's name."""
+"""A server's URL and key."""
 
+import os
 from urllib.parse import urlsplit
 
 from torchrl_actprm._errors import ActPRMError
+
+
+def api_key() -> str:
+    return os.environ.get("OPENAI_API_KEY", "").strip() or "none"  # A local server needs none.
+
+
+def without_key(text: str) -> str:
+    key = os.environ.get("OPENAI_API_KEY", "").strip()
+    return text.replace(key, "[the key]") if key else text
 
 
 def is_url(name: str | None) -> bool:

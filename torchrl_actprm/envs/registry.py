@@ -3,14 +3,13 @@
 import importlib
 import inspect
 import json
-import os
 import re
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._imports import import_callable
 from torchrl_actprm.envs.world import WorldEnv
 
 _WORLDS = {
@@ -19,6 +18,7 @@ _WORLDS = {
     "alfworld": ("ALFWorld", "alfworld:FOLDER"),
     "crafter": ("CrafterWorld", "crafter[:GOAL]"),
     "lookup": ("LookupWorld", "lookup[,depth=N]"),
+    "tau2": ("Tau2World", "tau2:DOMAIN"),
 }
 _FORMS = ", ".join(form for _, form in _WORLDS.values()) + " or package.module:factory"
 _ENV_OPTIONS = set(inspect.signature(WorldEnv.__init__).parameters) - {"self", "make_world"}
@@ -40,25 +40,6 @@ def parse_name(name: str) -> tuple[str, str, dict[str, Any]]:
     return world, argument, {key: _value(text) for key, text in options}
 
 
-def _users_factory(module: str, path: str, name: str) -> Callable[..., object]:
-    if not path.isidentifier() or not module or module.startswith("."):
-        raise ActPRMError(f"there is no env {name!r}; use {_FORMS}")
-    if os.getcwd() not in sys.path:  # An installed command does not look there by itself.
-        sys.path.append(os.getcwd())
-    try:
-        imported = importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise
-        raise ActPRMError(
-            f"there is no env {name!r}, as no module is {module}; use {_FORMS}"
-        ) from error
-    factory = getattr(imported, path, None)
-    if not callable(factory):
-        raise ActPRMError(f"the module {module} has no function or class {path}")
-    return factory
-
-
 def _resolve(name: str, options: dict[str, Any]) -> tuple[Callable[[], object], dict[str, Any]]:
     """What makes the world, and the options that are the env's own."""
     world, argument, named = parse_name(name)
@@ -70,7 +51,8 @@ def _resolve(name: str, options: dict[str, Any]) -> tuple[Callable[[], object], 
         module = importlib.import_module(f"torchrl_actprm.worlds.{world}")
         factory, arguments = getattr(module, _WORLDS[world][0]), [argument] * bool(argument)
     else:
-        factory, arguments = _users_factory(world, argument, name), []
+        missing = f"there is no env {name!r}"
+        factory, arguments = import_callable(world, argument, missing=missing, usage=_FORMS), []
     try:
         inspect.signature(factory).bind(*arguments, **options)
     except TypeError as error:

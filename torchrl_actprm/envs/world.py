@@ -140,6 +140,7 @@ class WorldEnv(TextEnv):
         )
         self.name, self.tasks, self._split = name, tasks, split
         self._score, self.replayable = world.score, bool(world.replayable)
+        self._ids_match_logs = world.ids_match_logs
         self.judge_thought = type(world).judge_thought
         self._worker_options = (make_world, parallel, timeout)
         self._states: dict[int, _WorldState] = {}
@@ -165,6 +166,21 @@ class WorldEnv(TextEnv):
             return self.tasks[self._shuffled(episode, len(self.tasks))]
         number = (self._seed * _EPISODES_A_SEED + episode) % _TASKS_A_SPLIT
         return number * len(SPLITS) + SPLITS.index(self._split)
+
+    def leave_out(self, is_trained: Callable[[str], bool]) -> int:
+        """Drop the tasks whose ids were trained on, if the world's ids match those of logs.
+
+        Call it before the first reset. It returns how many were dropped.
+        """
+        if self.tasks is None or not self._ids_match_logs:
+            return 0
+        if not (kept := [task for task in self.tasks if not is_trained(str(task))]):
+            raise ActPRMError(
+                f"the logs hold every {self._split} task of {self.name}; train only on the logs of "
+                "its train split"
+            )
+        dropped, self.tasks = len(self.tasks) - len(kept), kept
+        return dropped
 
     def expert_actions(self) -> list[Message]:
         """What the expert would do now, in each row. From now on, it plans along with each step."""

@@ -6,7 +6,7 @@ more tasks do not average away a lucky seed.
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 from typing import Any
 
 import numpy as np
@@ -59,6 +59,15 @@ def estimate(
     margin = _margin((totals - centre * sizes) / sizes.mean())
     low, high = min(padding, default=-math.inf), max(padding, default=math.inf)
     return mean, (float(max(low, centre - margin)), float(min(high, centre + margin)))
+
+
+def pass_all(results: Sequence[Sequence[bool]], tries: int) -> float:
+    """pass^k (Yao et al., 2024): the chance that ``tries`` tries of a task all succeed.
+
+    ``results`` has each task's tries. A task with too few is left out.
+    """
+    usable = [each for each in results if len(each) >= tries]
+    return fmean(math.comb(sum(each), tries) / math.comb(len(each), tries) for each in usable)
 
 
 def wilson_interval(successes: int, trials: int) -> tuple[float, float]:

@@ -3,11 +3,12 @@
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from statistics import fmean
 
+import numpy as np
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
@@ -18,7 +19,7 @@ from torchrl_actprm.collectors.stock import play
 from torchrl_actprm.data.conversation import Conversation, Episode
 from torchrl_actprm.envs.flags import learnable
 from torchrl_actprm.envs.world import WorldEnv
-from torchrl_actprm.evaluation.intervals import wilson_interval
+from torchrl_actprm.evaluation.intervals import RATE_PADDING, estimate, pass_all, wilson_interval
 from torchrl_actprm.modules.baselines import ExpertPolicy
 
 _NAMED = 10
@@ -32,7 +33,7 @@ class Evaluation:
         episodes: how many were played.
         successes: how many of them were won.
         success_rate: their share.
-        ci95: its Wilson interval.
+        ci95: its Wilson interval or, if each task was played several times, one over the tasks.
         faults: the episodes that a failing world or expert lost. They count as not won.
         invalid_action_rate: the share of the actions that the env refused.
         mean_return: the rewards of an episode, undiscounted.
@@ -45,6 +46,8 @@ class Evaluation:
         transcripts: the episodes, with their thoughts, in the order dealt. A lost one has no
             reward.
         thought_true: the share of the thoughts that were true, where the world can tell.
+        pass_k: for k from 1 to the env's ``rollouts``, the chance that all of k tries of a task
+            succeed. A try that was lost to a fault does not count.
 
     Examples:
         >>> env = BabyAIEnv("GoToObj", max_episodes=2)
@@ -66,6 +69,7 @@ class Evaluation:
     decoding: str
     transcripts: tuple[Episode, ...]
     thought_true: float | None = None
+    pass_k: tuple[float, ...] = ()
 
 
 def _transcripts(env: WorldEnv, steps: TensorDictBase) -> Iterator[tuple[tuple[int, int], Episode]]:
@@ -101,6 +105,14 @@ def _true_share(env: WorldEnv, episodes: Iterable[Episode]) -> float | None:
     return fmean(known) if known else None
 
 
+def _interval(tries: Sequence[Sequence[float | None]]) -> tuple[float, float]:
+    """Tries of one task are alike, so they count for less than as many tasks."""
+    wins, sizes = [each.count(1) for each in tries], list(map(len, tries))
+    if max(sizes) == 1:
+        return wilson_interval(sum(wins), len(wins))
+    return estimate(np.array([wins], float), np.array(sizes, float), RATE_PADDING)[1] or (0.0, 1.0)
+
+
 def _play_out(env: WorldEnv, policy: TensorDictModuleBase, progress: bool) -> Evaluation:
     if env.max_episodes is None or env.exhausted:
         raise ActPRMError("give a new env with max_episodes, the number of episodes to play")
@@ -116,11 +128,15 @@ def _play_out(env: WorldEnv, policy: TensorDictModuleBase, progress: bool) -> Ev
             advance(len(ended))
     successes, turns = sum(episode.reward == 1 for episode in episodes.values()), len(rewards)
     goals = _goal_rates(env._goals.values())
+    tries = defaultdict(list)
+    for (number, _), episode in episodes.items():
+        tries[number].append(episode.reward)
+    finished = [[won == 1 for won in each if won is not None] for each in tries.values()]
     return Evaluation(
         episodes=len(episodes),
         successes=successes,
         success_rate=successes / len(episodes),
-        ci95=wilson_interval(successes, len(episodes)),
+        ci95=_interval(list(tries.values())),
         faults=sum(episode.reward is None for episode in episodes.values()),
         invalid_action_rate=invalid / max(1, turns),
         mean_return=math.fsum(rewards) / len(episodes),
@@ -130,6 +146,7 @@ def _play_out(env: WorldEnv, policy: TensorDictModuleBase, progress: bool) -> Ev
         decoding={turns: "admissible", 0: "free"}.get(chosen, "mixed"),
         transcripts=tuple(episodes[number] for number in sorted(episodes)),
         thought_true=_true_share(env, episodes.values()),
+        pass_k=tuple(pass_all(finished, k) for k in range(1, max(map(len, finished)) + 1)),
     )
 
 
@@ -152,14 +169,19 @@ def evaluate(env: WorldEnv, policy: TensorDictModuleBase, *, progress: bool = Fa
 
 
 def collect_logs(
-    env: WorldEnv, *, all_episodes: bool = False, progress: bool = False
+    env: WorldEnv,
+    *,
+    policy: TensorDictModuleBase | None = None,
+    all_episodes: bool = False,
+    progress: bool = False,
 ) -> list[Episode]:
-    """The expert's action-only logs of a new env's ``max_episodes``.
+    """The logs of a new env's ``max_episodes``. By default they are its expert's, and action-only.
 
     A task at which the expert or the world fails is skipped, with a warning.
 
     Args:
         env: it is closed afterwards.
+        policy: plays in the expert's place. Its thoughts are logged too.
         all_episodes: also keep the episodes that ended without a win. Their reward is 0, not 1.
         progress: whether to show progress on stderr.
 
@@ -167,10 +189,13 @@ def collect_logs(
         >>> len(collect_logs(BabyAIEnv("GoToObj", max_episodes=3)))
         3
     """
-    played = _play_out(env, ExpertPolicy(env), progress).transcripts
+    player = "expert" if policy is None else "model"
+    played = _play_out(env, ExpertPolicy(env) if policy is None else policy, progress).transcripts
     unwon = [str(episode.task_id) for episode in played if episode.reward == 0]
     if unwon and not all_episodes:
         tasks = ", ".join(unwon[:_NAMED] + ["..."] * (len(unwon) > _NAMED))
-        text = f"skipped {len(unwon)} of {len(played)} tasks, which the expert did not win: {tasks}"
+        text = (
+            f"skipped {len(unwon)} of {len(played)} tasks, which the {player} did not win: {tasks}"
+        )
         warnings.warn(text, ActPRMWarning, stacklevel=2)
     return [episode for episode in played if episode.reward in ((0, 1) if all_episodes else (1,))]

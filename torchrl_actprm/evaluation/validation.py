@@ -14,6 +14,7 @@ from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.collectors.stock import play
 from torchrl_actprm.data.conversation import Conversation, Episode, Message
 from torchrl_actprm.data.reply import Thought
+from torchrl_actprm.data.tasks import task_ids
 from torchrl_actprm.data.values import Record
 from torchrl_actprm.data.worked_examples import read_examples
 from torchrl_actprm.envs import LogReplayEnv, make_env
@@ -110,8 +111,10 @@ def score_held_out(
     return MetricsAndSamples(metrics | {"steps": len(thoughts)}, {"steps": shown[:STEPS]})
 
 
-def validation_env(name: str, settings: LogSettings, *, tools: bool) -> WorldEnv:
-    return make_env(
+def validation_env(
+    name: str, settings: LogSettings, *, tools: bool, trained: Sequence[Episode] = ()
+) -> WorldEnv:
+    env = make_env(
         name,
         num_envs=min(settings.env_episodes, LIVE_ROWS),
         split="validation",
@@ -119,6 +122,8 @@ def validation_env(name: str, settings: LogSettings, *, tools: bool) -> WorldEnv
         max_episodes=settings.env_episodes,
         **action_options(name, tools=tools),
     )
+    env.leave_out(task_ids(trained).__contains__)
+    return env
 
 
 def play_validation(agent: Agent, env: WorldEnv) -> MetricsAndSamples:

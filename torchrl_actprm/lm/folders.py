@@ -16,6 +16,7 @@ from torchrl_actprm._errors import ActPRMError, check_choice
 from torchrl_actprm.data.context import Context
 from torchrl_actprm.data.files import read_versioned, write_versioned
 from torchrl_actprm.lm.chat.encoding import Chat
+from torchrl_actprm.lm.chat.forms import FORMS_VERSION
 from torchrl_actprm.lm.integrity import check_files
 
 FORMAT_VERSION = 1
@@ -52,17 +53,21 @@ def context_limit(config: Any) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED
 
 
-def _load_with_tokenizer(source: str, load_base: Callable[[str], Any]) -> tuple[Any, Any]:
-    check_files(source)
+def base_of(source: str) -> str:
+    """What holds the weights under an adapter, or else ``source`` itself."""
     base = (
         PeftConfig.from_pretrained(source).base_model_name_or_path if is_adapter(source) else source
     )
     if not base:
         raise ActPRMError(f"the adapter in {source} does not name its base model")
-    if Path(base).is_dir():  # An adapter records this name, and must load from any directory.
-        base = str(Path(base).resolve())
-        if is_adapter(source):
-            check_files(base)
+    # An adapter records this name, and must load from any directory.
+    return str(Path(base).resolve()) if Path(base).is_dir() else base
+
+
+def _load_with_tokenizer(source: str, load_base: Callable[[str], Any]) -> tuple[Any, Any]:
+    check_files(source)
+    if Path(base := base_of(source)).is_dir() and is_adapter(source):
+        check_files(base)
     has_tokenizer = (Path(source) / "tokenizer_config.json").is_file()
     try:
         return load_base(base), AutoTokenizer.from_pretrained(source if has_tokenizer else base)
@@ -83,8 +88,9 @@ def load(source: str, dtype: torch.dtype, device: torch.device) -> tuple[Any, An
 def load_chat(source: str) -> Chat:
     """How a model renders conversations, without its weights."""
     config, tokenizer = _load_with_tokenizer(source, AutoConfig.from_pretrained)
-    context = read_settings(source).context
-    return Chat(tokenizer, context, max_tokens=context.max_tokens or context_limit(config))
+    saved = read_settings(source)
+    limit = saved.context.max_tokens or context_limit(config)
+    return Chat(tokenizer, saved.context, max_tokens=limit, forms_version=saved.forms_version)
 
 
 @dataclass(frozen=True)
@@ -95,11 +101,13 @@ class ModelMetadata:
         context: what the model sees.
         base: the model from which all its training began.
         optional_thoughts: whether it was trained to act after an empty thought too.
+        forms_version: of the rules that chose its forms of thought and call.
     """
 
     context: Context = field(default_factory=Context)
     base: str = ""
     optional_thoughts: bool = False
+    forms_version: int = FORMS_VERSION
 
 
 def read_settings(source: str) -> ModelMetadata:
@@ -107,8 +115,10 @@ def read_settings(source: str) -> ModelMetadata:
     if not (path := Path(source) / _SETTINGS).is_file():
         return ModelMetadata()
     record = read_versioned(path, FORMAT_VERSION, fields={"context": dict, "base": str})
-    optional = record.get("optional_thoughts", False)
-    return ModelMetadata(Context(**record["context"]), record["base"], optional)
+    optional, forms = record.get("optional_thoughts", False), record.get("forms_version", 1)
+    if forms not in range(1, FORMS_VERSION + 1):
+        raise ActPRMError(f"{path} has forms of version {forms!r}; upgrade torchrl_actprm")
+    return ModelMetadata(Context(**record["context"]), record["base"], optional, forms)
 
 
 def write_settings(folder: Path, saved: ModelMetadata) -> None:

@@ -174,6 +174,7 @@ class LanguageModel(nn.Module):
             engine=engine,
         )
         lm.chat.optional_thoughts = saved.optional_thoughts
+        lm.chat.use_forms(saved.forms_version)
         lm.folder = Path(source).resolve() if Path(source).is_dir() else None
         lm._loaded_vocab_size = lm.model.config.get_text_config().vocab_size
         if saved.base:
@@ -186,7 +187,10 @@ class LanguageModel(nn.Module):
         """Write the adapter, or the whole model, with the tokenizer and the context."""
         weights.save(self.model, str(folder), self._loaded_vocab_size)
         self.chat.tokenizer.save_pretrained(str(folder))
-        saved = folders.ModelMetadata(self.chat.context, self._origin, self.chat.optional_thoughts)
+        chat = self.chat
+        saved = folders.ModelMetadata(
+            chat.context, self._origin, chat.optional_thoughts, chat.forms_version
+        )
         folders.write_settings(Path(folder), saved)
 
     @property
@@ -206,6 +210,7 @@ class LanguageModel(nn.Module):
             "tree_tokens": self.tree_tokens,
             "context": asdict(self.chat.context),
             "template": self.chat.forms,
+            "forms_version": self.chat.forms_version,
         }
 
     def train(self, mode: bool = True) -> Self:

@@ -8,6 +8,8 @@ from torchrl_actprm.modules.proposer import Proposer
 from torchrl_actprm.modules.rewards import ActionLikelihood, JointLikelihood, ThoughtReward
 from torchrl_actprm.modules.sampler import ThoughtSampler
 from torchrl_actprm.modules.scorer import ActionScorer
+from torchrl_actprm.modules.served import EndpointPolicy
+from torchrl_actprm.modules.simulated_user import SimulatedUser
 from torchrl_actprm.modules.teachers import EndpointTeacher, ModelTeacher
 
 __all__ = [
@@ -15,6 +17,7 @@ __all__ = [
     "ActionScorer",
     "Agent",
     "Critic",
+    "EndpointPolicy",
     "EndpointTeacher",
     "ExpertPolicy",
     "HistoryPolicy",
@@ -22,6 +25,7 @@ __all__ = [
     "LoggedPolicy",
     "ModelTeacher",
     "Proposer",
+    "SimulatedUser",
     "ThoughtReward",
     "ThoughtSampler",
     "UniformPolicy",

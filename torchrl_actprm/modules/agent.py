@@ -1,10 +1,12 @@
 """The deployed policy: it sees the state alone, thinks, and acts."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.envs import ExplorationType, exploration_type
@@ -14,6 +16,8 @@ from torchrl_actprm._errors import check_choice, check_range
 from torchrl_actprm._keys import Renamable, renamable
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm._tensordicts import get_objects
+from torchrl_actprm.data.conversation import Conversation
+from torchrl_actprm.data.openai_messages import assistant_record, read_conversation
 from torchrl_actprm.data.reply import Reply
 from torchrl_actprm.lm.engine.logits import draw
 from torchrl_actprm.lm.model import LanguageModel
@@ -42,6 +46,8 @@ class Agent(Renamable, TensorDictModuleBase):
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> BabyAIEnv("GoToObj").rollout(1, Agent(lm, think=False))["action_log_prob"].shape
         torch.Size([1, 1, 1])
+        >>> Agent(lm).reply([{"role": "user", "content": "Hello?"}])["role"]
+        'assistant'
     """
 
     def __init__(
@@ -90,23 +96,23 @@ class Agent(Renamable, TensorDictModuleBase):
         )
         return {
             row: Reply(
-                chat.read_action(s.tokens), action_tokens=s.tokens, action_log_probs=s.log_probs
+                chat.read_action(s.tokens, tools=turns[row].state.tools),
+                action_tokens=s.tokens,
+                action_log_probs=s.log_probs,
             )
             for row, s in zip(turns, samples, strict=True)
         }
 
-    @renamable
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+    def _replies(self, states: Mapping[int, Conversation], seeds: list[int]) -> dict[int, Reply]:
         temperature = (
             self.temperature if exploration_type() in (None, ExplorationType.RANDOM) else 0.0
         )
         turns = {}
-        for row, state in common.states_in_play(tensordict).items():
+        for row, state in states.items():
             auto = self.decoding == "auto" and bool(state.admissible)
             turns[row] = Turn.open(
                 self.lm.chat, state, choose=auto or self.decoding == "admissible"
             )
-        seeds = common.step_seeds(tensordict, self.seed)
         if self.think:
             prompts = [turn.prompt for turn in turns.values()]
             thoughts = common.think(
@@ -123,9 +129,30 @@ class Agent(Renamable, TensorDictModuleBase):
             own = turns[row].thought
             message = replace(reply.message, thought=None if own is None else own.text)
             replies[row] = replace(reply, message=message, thought=own, temperature=temperature)
-        common.set_replies(tensordict, replies)
+        return replies
+
+    @renamable
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        states, seeds = common.states_in_play(tensordict), common.step_seeds(tensordict, self.seed)
+        common.set_replies(tensordict, self._replies(states, seeds))
         common.stamp_version(tensordict, self.lm)
         return tensordict
+
+    def reply(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+    ) -> dict[str, Any]:
+        """The next message of a conversation, all as the dicts of OpenAI's chat API.
+
+        The thought is its ``reasoning_content``. Append it to ``messages`` to go on. Torch's
+        generator seeds the draws.
+        """
+        state = read_conversation(messages, tools)
+        turn = sum(message.role == "assistant" for message in state.messages)
+        seeds = common.step_seeds(TensorDict(batch_size=[1]), self.seed)
+        return assistant_record(self._replies({0: state}, seeds)[0].message, turn)
 
     def log_prob(self, tensordict: TensorDictBase) -> Tensor:
         """The ``action_log_prob`` of these replies under today's weights, with gradients."""

@@ -104,7 +104,7 @@ class EndpointTeacher(Proposer):
         temperature: float = 1.0,
         requests: int = 8,
     ) -> None:
-        from torchrl_actprm.endpoint.client import Endpoint  # The openai package loads slowly.
+        from torchrl_actprm.endpoint.answers import Endpoint  # The openai package loads slowly.
 
         super().__init__(num_thoughts=num_thoughts, proposal=proposal)
         self.examples = read_examples() if examples is None else tuple(examples)

@@ -152,7 +152,7 @@ class ProposerAndScorer:
         """What a server will be asked for these steps of these episodes, in words."""
         if not isinstance(teacher := self.proposer, EndpointTeacher):
             return None
-        from torchrl_actprm.endpoint.client import estimated_tokens
+        from torchrl_actprm.endpoint.answers import estimated_tokens
 
         count, cached, asked, tokens = teacher.num_thoughts, 0, 0, 0
         for episode, indices in work:

@@ -191,6 +191,10 @@ class Run:
         """The episodes whose tasks were not trained on."""
         return unseen_by(self.folder, episodes)
 
+    def trained_on(self, task_id: str) -> bool:
+        """Whether the logs that were trained on had a task of this id."""
+        return _trained_tasks(self.folder).has_id(task_id)
+
     def metrics(self) -> dict[str, list[tuple[int, float]]]:
         """Each metric's updates and values, by a name such as ``"train/loss_actprm"``."""
         return loggers.read(self.folder)

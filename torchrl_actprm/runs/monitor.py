@@ -16,11 +16,12 @@ _SHOWN = {
     "likelihood_swapped": "{:.3f} with another step's",
     "likelihood_logged": "held-out likelihood {:.3f}",
     "success_rate": "validation success {:.0%}",
+    "return_with_reward": "return {:.3g}",
     "score": "score {:.1f}",
     "thought_true": "true thoughts {:.0%}",
 }
 # The first of these that a run has picks its best model. The next breaks ties.
-_CRITERIA = ("score", "success_rate", "likelihood_state", "likelihood_logged")
+_CRITERIA = ("return_with_reward", "score", "success_rate", "likelihood_state", "likelihood_logged")
 
 
 def merit(metrics: Metrics) -> list[float]:

@@ -105,9 +105,22 @@ def check_context(lm: LanguageModel, settings: ActPRMSettings) -> None:
             "with gamma above 0 a thought is credited for later actions, so it must stay in the "
             "context: keep thoughts and some history, or set gamma to 0"
         )
-    if remembers and not lm.chat.forms["keeps_thoughts"]:
-        message = (
+
+
+def check_template(lm: LanguageModel, *, think: bool, tools: bool) -> None:
+    """Warn where the chat template will cost time now, or show a served model another context."""
+    chat, messages = lm.chat, []
+    if chat.context.history == 0:
+        return
+    if think and chat.context.keep_thoughts and not chat.forms["keeps_thoughts"]:
+        messages.append(
             "the model's chat template drops past thoughts, but this run keeps them; to serve the "
-            "model elsewhere with that template, train without keep_thoughts"
+            "model with that template, and not the one that export writes, pass --no-keep-thoughts"
         )
+    if not chat.preserves_prefixes(think=think, tools=tools):
+        messages.append(
+            "under the model's chat template, a prompt does not begin with the last prompt and its "
+            "reply, so turns share less of their work, and the run takes longer"
+        )
+    for message in messages:
         warnings.warn(message, ActPRMWarning, stacklevel=3)

@@ -13,7 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
-from torchrl_actprm.data.files import RUN_LOCK, RUN_RECORD, check_new_run
+from torchrl_actprm.data.files import RUN_LOCK, RUN_RECORD, PathLike, check_new_run, read_run_record
 from torchrl_actprm.data.values import Record
 from torchrl_actprm.lm import LanguageModel, weights
 from torchrl_actprm.runs import checkpoints
@@ -82,7 +82,8 @@ def differences(was: Record, now: Record) -> str:
     """How two runs' records differ, in words. Empty if they are the same run."""
     before, after = (_identity(json.loads(json.dumps(record))) for record in (was, now))
     # A setting that an earlier release lacked has the default that keeps that release's behaviour.
-    before = {name: getattr(ActPRMSettings, name) for name in LATER_SETTINGS} | before
+    later = {name: getattr(ActPRMSettings, name) for name in LATER_SETTINGS}
+    before = ({"reward": None} if was["kind"] == "rl" else later) | before
     before.setdefault("match", "updates")
     names = [name for name in after if name in before and before[name] != after[name]]
     names = ["command"] if "command" in names else names
@@ -98,6 +99,13 @@ def check_same(out: Path, was: Record, now: Record) -> None:
 def stored_settings(out: Path) -> Record:
     """Those of the run in ``out``, if there is one."""
     return Run(out).record["settings"] if (out / RUN_RECORD).is_file() else {}
+
+
+def keep_forms(lm: LanguageModel, out: PathLike) -> LanguageModel:
+    """Give ``lm`` the forms of thought and call of the run in ``out``, if there is one."""
+    if (path := Path(out, RUN_RECORD)).is_file():
+        lm.chat.use_forms(read_run_record(path)["model"].get("forms_version", 1))
+    return lm
 
 
 def _reopen(out: Path, record: Record) -> tuple[Run, checkpoints.State | None]:

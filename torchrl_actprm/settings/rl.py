@@ -1,15 +1,23 @@
 """The settings of online RL."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from torchrl_actprm._choices import Decoding
 from torchrl_actprm._errors import ActPRMError, check_range
+from torchrl_actprm._imports import import_callable
 from torchrl_actprm.settings.common import (
     EvalEvery,
     SamplingSettings,
     check_unused,
 )
+
+
+def load_reward(name: str) -> Callable[..., float]:
+    module, _, function = name.partition(":")
+    missing = f"there is no reward {name!r}"
+    return import_callable(module, function, missing=missing, usage="package.module:function")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +33,10 @@ class RLSettings(SamplingSettings):
         Literal["gae", "vtrace", "group"],
         "Where advantages come from. Group needs no critic, and plays each task several times.",
     ] = "gae"
+    reward: Annotated[
+        str | None,
+        "Add a reward of your own: package.module:function, given each finished conversation.",
+    ] = None
     gamma: Annotated[float, "The discount a turn."] = 0.95
     rho_thresh: Annotated[float, "V-trace's clip on a turn's own ratio."] = 1.0
     c_thresh: Annotated[float, "V-trace's clip on the ratios of its trace."] = 1.0

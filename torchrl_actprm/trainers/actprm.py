@@ -24,9 +24,9 @@ from torchrl_actprm.relabeling.labellers import make_reward
 from torchrl_actprm.relabeling.labels import Labelling, class_name, read_labels
 from torchrl_actprm.relabeling.selection import KeptSteps, example_steps, keep_steps
 from torchrl_actprm.runs.folder import LABELS, Run
-from torchrl_actprm.runs.preflight import check_context
+from torchrl_actprm.runs.preflight import check_context, check_template
 from torchrl_actprm.runs.process_group import ProcessGroup
-from torchrl_actprm.runs.resume import stored_settings
+from torchrl_actprm.runs.resume import keep_forms, stored_settings
 from torchrl_actprm.runs.samples import MetricsAndSamples, step_samples
 from torchrl_actprm.settings import ActPRMSettings
 from torchrl_actprm.trainers.components import make_loss
@@ -183,8 +183,11 @@ def train_actprm(
         settings = replace(settings, num_thoughts=proposer.num_thoughts)
     if labels is not None and not labels_first:
         raise ActPRMError("labels needs a teacher, teacher_steps or keep")
+    if resume:
+        keep_forms(lm, out)
     check_context(lm, settings)
     splits = split_logs(lm, episodes, settings)
+    check_template(lm, think=True, tools=splits.record["tools"])
     settings = _resolved(settings, lm, splits.lengths, stored_settings(Path(out)) if resume else {})
     if settings.frozen_hindsight and splits.held_out and not labels_first:
         lm.keep_base()  # Validation needs it, and a checkpoint would overwrite it.

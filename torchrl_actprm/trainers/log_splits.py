@@ -33,7 +33,7 @@ class LogSplits:
         """Play the settings' env, if they name one."""
         if settings.env is None:
             return MetricsAndSamples()
-        env = validation_env(settings.env, settings, tools=self.record["tools"])
+        env = validation_env(settings.env, settings, tools=self.record["tools"], trained=self.train)
         return play_validation(Agent(lm, think=think, temperature=EVAL_TEMPERATURE), env)
 
 
@@ -67,7 +67,7 @@ def split_logs(lm: LanguageModel, episodes: Sequence[Episode], settings: LogSett
         raise ActPRMError(f"{name} needs something to validate on: held-out tasks, or an env")
     judge = None
     if settings.env is not None:
-        (env := validation_env(settings.env, settings, tools=tools)).close()
+        (env := validation_env(settings.env, settings, tools=tools, trained=train)).close()
         judge = env.judge_thought
     shown = read_examples(settings.examples) if isinstance(settings, ActPRMSettings) else ()
     if isinstance(settings, ActPRMSettings):

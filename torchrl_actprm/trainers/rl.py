@@ -16,7 +16,7 @@ from torchrl_actprm.collectors.lag import lag
 from torchrl_actprm.collectors.late import joined
 from torchrl_actprm.collectors.resumable import ResumableCollector
 from torchrl_actprm.data.files import PathLike
-from torchrl_actprm.envs import get_objects, make_env
+from torchrl_actprm.envs import ConversationReward, get_objects, make_env
 from torchrl_actprm.envs.flags import faults, learnable
 from torchrl_actprm.envs.world import WorldEnv
 from torchrl_actprm.evaluation.metrics import rl_metrics
@@ -25,9 +25,11 @@ from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import Agent, Critic
 from torchrl_actprm.objectives import GroupAdvantage, PolicyLoss, TurnGAE, TurnVTrace
 from torchrl_actprm.runs.folder import Run
-from torchrl_actprm.runs.resume import digest
+from torchrl_actprm.runs.preflight import check_template
+from torchrl_actprm.runs.resume import digest, keep_forms
 from torchrl_actprm.runs.samples import MetricsAndSamples, turn_samples
 from torchrl_actprm.settings import EVAL_TEMPERATURE, RLSettings
+from torchrl_actprm.settings.rl import load_reward
 from torchrl_actprm.trainers.driver import TrainingDriver, train
 from torchrl_actprm.trainers.optimizer import Optimizer, default_learning_rate
 from torchrl_actprm.trainers.spec import RunSpec, Stateful, TrainingLoop
@@ -163,6 +165,10 @@ def _env_factory(env: str | type[World] | Callable[..., WorldEnv]) -> Callable[.
     return cast(Callable[..., WorldEnv], env)
 
 
+def _rewarded(make: Callable[..., WorldEnv], reward: Callable[..., float], **options: Any) -> Any:
+    return make(**options).append_transform(ConversationReward(reward))
+
+
 def train_rl(
     lm: LanguageModel,
     env: str | type[World] | Callable[..., WorldEnv],
@@ -196,14 +202,23 @@ def train_rl(
         critic = Critic(lm) if critic is None else critic
     elif critic is not None:
         raise ActPRMError("the group estimator has no use for a critic; leave it out")
+    if resume:
+        keep_forms(lm, out)
     make = partial(_env_factory(env), max_turns=settings.max_turns)
+    if settings.reward is not None:
+        make = partial(_rewarded, make, load_reward(settings.reward))
     agent = partial(Agent, lm, think=settings.think, decoding=settings.decoding)
 
     def validate(updates: int) -> MetricsAndSamples:
         count = settings.eval_episodes
         rows = min(count, LIVE_ROWS)
         tasks = make(num_envs=rows, rollouts=1, split="validation", max_episodes=count, seed=0)
-        return play_validation(agent(temperature=EVAL_TEMPERATURE), tasks)
+        found = play_validation(agent(temperature=EVAL_TEMPERATURE), tasks)
+        if (
+            settings.reward is not None
+        ):  # It is what the user asked for, so it picks the best model.
+            found.metrics["return_with_reward"] = found.metrics["mean_return"]
+        return found
 
     world = make(
         num_envs=settings.num_envs,
@@ -214,6 +229,7 @@ def train_rl(
     )
     try:
         tools = any(state.tools for state in get_objects(world.reset(), "observation"))
+        check_template(lm, think=settings.think, tools=tools)
         if settings.workers:  # They start worlds of their own.
             world.close()
         data = {"env": world.name, "tools": tools, "digest": digest(world.tasks or ())}

@@ -19,6 +19,8 @@ from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import LoggedPolicy
 from torchrl_actprm.objectives import SFTLoss
 from torchrl_actprm.runs.folder import Run
+from torchrl_actprm.runs.preflight import check_template
+from torchrl_actprm.runs.resume import keep_forms
 from torchrl_actprm.runs.samples import MetricsAndSamples
 from torchrl_actprm.settings import SFTSettings
 from torchrl_actprm.trainers.driver import TrainingDriver, train
@@ -114,8 +116,11 @@ def train_sft(
         progress: whether to show progress on stderr.
     """
     given = SFTSettings() if settings is None else settings
+    if resume:
+        keep_forms(lm, out)
     splits = split_logs(lm, episodes, given)
     chosen = _resolved(given, lm, splits)
+    check_template(lm, think=bool(chosen.think), tools=splits.record["tools"])
     loss = SFTLoss(lm, think=bool(chosen.think))
 
     def validate(updates: int) -> MetricsAndSamples:

@@ -18,6 +18,10 @@ class ExpertError(Exception):
     """An expert cannot go on with this task."""
 
 
+class WorldError(Exception):
+    """Something that a world depends on has failed. The episode is lost to a fault."""
+
+
 def check_messages(name: str, messages: object) -> None:
     if not isinstance(messages, tuple) or not all(isinstance(m, Message) for m in messages):
         raise ActPRMError(f"a world's {name} must be a tuple of Message, not {messages!r}")
@@ -70,6 +74,8 @@ class World(ABC):
         max_turns: the turn limit of an env that is given none.
         replayable: whether the task and the actions decide an episode, and taking them again does
             no harm. A resumed run then replays its episodes in flight, and otherwise drops them.
+        ids_match_logs: whether logs from elsewhere name its tasks as it does, as a benchmark's do.
+            Validation and tests then leave out the tasks that a model was trained on.
 
     Examples:
         >>> class Echo(World):
@@ -86,6 +92,7 @@ class World(ABC):
     parallel: Parallel = "threads"
     max_turns: int | None = None
     replayable: bool = False
+    ids_match_logs: bool = False
 
     def tasks(self, split: Split) -> Sequence[str | int] | None:
         """The tasks of a split, if there is a fixed list. Otherwise a task is a seed."""

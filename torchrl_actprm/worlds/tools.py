@@ -10,10 +10,14 @@ import pydantic
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.conversation import Conversation, Message, ToolCall
-from torchrl_actprm.worlds.base import ExpertError, Outcome, World
+from torchrl_actprm.worlds.base import ExpertError, Outcome, World, WorldError
 from torchrl_actprm.worlds.moves import say, tool_schema
 
 _SYSTEM = "Use the tools to do the task. When you have finished, reply in plain text."
+_JSON_OBJECT = pydantic.TypeAdapter(dict[str, Any])
+_SYSTEM_WITH_USER = "Help the user. In each turn, either call tools or write to the user."
+# Given a goal and the talk so far, says the user's next message, or None to end the talk.
+User = Callable[[str, Sequence[Message]], str | None]
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,12 @@ class ToolTask:
         prompt: what the agent is asked to do.
         tools: functions. Their names, docstrings and annotations describe them to the agent.
         check: given the agent's plain reply, which ends the episode, says whether it succeeded. A
-            number is the reward, and succeeds from 1 up.
-        solution: an expert's actions: a function and its arguments for each call, then the reply.
+            number is the reward, and succeeds from 1 up. With a user, it is given all the agent's
+            replies, one a line, once the user ends the talk.
+        solution: an expert's actions: a function and its arguments for a call, or a reply's text.
+        goal: what the world's user wants and knows. The agent does not see it. ``prompt`` is then
+            the user's first message.
+        system: the system prompt, in place of a short general one.
 
     Examples:
         >>> task = ToolTask("Say yes.", tools=[], check=lambda reply: reply == "yes")
@@ -38,6 +46,30 @@ class ToolTask:
     tools: Sequence[Callable[..., object]]
     check: Callable[[str], bool | float]
     solution: Sequence[tuple[Callable[..., object], Mapping[str, object]] | str] | None = None
+    goal: str | None = None
+    system: str | None = None
+
+
+class DescribedTool:
+    """A tool that comes with its schema, and checks its own arguments."""
+
+    def __init__(self, name: str, schema: str, function: Callable[..., str]) -> None:
+        self.__name__, self.schema, self._function = name, schema, function
+
+    def __call__(self, /, **arguments: object) -> str:
+        return self._function(**arguments)
+
+
+class _WrongArgumentsError(Exception):
+    pass
+
+
+def _validated(validate: Callable[[str], Any], arguments: str) -> Any:
+    try:
+        return validate(arguments)
+    except pydantic.ValidationError as error:
+        faults = (": ".join([*map(str, e["loc"]), e["msg"]]) for e in error.errors())
+        raise _WrongArgumentsError("; ".join(faults)) from error
 
 
 def _arguments(tool: Callable[..., object]) -> type[pydantic.BaseModel]:
@@ -52,11 +84,27 @@ def _arguments(tool: Callable[..., object]) -> type[pydantic.BaseModel]:
     return pydantic.create_model(tool.__name__, __config__=config, **fields)
 
 
-def _schema(tool: Callable[..., object], arguments: type[pydantic.BaseModel]) -> str:
-    parameters = arguments.model_json_schema()
+def _described(tool: Callable[..., object]) -> DescribedTool:
+    """A plain function, described and checked by its signature."""
+    if isinstance(tool, DescribedTool):
+        return tool
+    if not getattr(tool, "__name__", "").isidentifier():
+        raise ActPRMError(f"each tool must be a function with a name of its own, not {tool!r}")
+    model = _arguments(tool)
+    parameters = model.model_json_schema()
     for part in (parameters, *parameters["properties"].values()):
         part.pop("title", None)
-    return tool_schema(tool.__name__, inspect.getdoc(tool) or "", parameters)
+
+    def call(**arguments: object) -> str:
+        checked = _validated(model.model_validate_json, json.dumps(arguments))
+        values = [value for _, value in checked]
+        result = tool(**dict(zip(inspect.signature(tool).parameters, values, strict=True)))
+        if isinstance(result, str):
+            return result
+        return json.dumps(result, ensure_ascii=False, default=str)
+
+    schema = tool_schema(tool.__name__, inspect.getdoc(tool) or "", parameters)
+    return DescribedTool(tool.__name__, schema, call)
 
 
 class ToolWorld(World):
@@ -69,6 +117,9 @@ class ToolWorld(World):
         make_task: makes the task of a seed. Make the tools' state in it, so that no two episodes
             share any.
         replayable: whether a resumed run may call the tools again, to rebuild its episodes.
+        user: answers the agent's replies in tasks that have a ``goal``: a ``SimulatedUser``, or a
+            function of the goal and the talk so far that returns a message, or ``None`` to end the
+            talk. If it raises or says nothing, the episode is a fault, and is not learned from.
 
     Examples:
         >>> def task(seed):
@@ -83,45 +134,71 @@ class ToolWorld(World):
 
     max_turns = 30
 
-    def __init__(self, make_task: Callable[[int], ToolTask], *, replayable: bool = False) -> None:
-        self._make_task, self.replayable = make_task, replayable
+    def __init__(
+        self,
+        make_task: Callable[[int], ToolTask],
+        *,
+        replayable: bool = False,
+        user: User | None = None,
+    ) -> None:
+        self._make_task, self.replayable, self._user = make_task, replayable, user
 
     def reset(self, task: int) -> Conversation:
         self._task, self._turn = self._make_task(task), 0
         if not isinstance(self._task, ToolTask):
             raise ActPRMError(f"a task must be a ToolTask, not a {type(self._task).__name__}")
-        tools = self._task.tools
-        names = [getattr(tool, "__name__", "") for tool in tools]
-        if len(set(filter(str.isidentifier, names))) < len(tools):
+        if self._task.goal is not None and self._user is None:
+            raise ActPRMError("the task has a goal, so its world needs a user")
+        tools = list(map(_described, self._task.tools))
+        self._tools = {tool.__name__: tool for tool in tools}
+        if len(self._tools) < len(tools):
+            names = [tool.__name__ for tool in tools]
             raise ActPRMError(f"each tool must be a function with a name of its own, not {names}")
-        self._tools = {tool.__name__: (tool, _arguments(tool)) for tool in tools}
-        messages = (Message("system", _SYSTEM), Message("user", self._task.prompt))
-        return Conversation(messages, tools=tuple(_schema(*t) for t in self._tools.values()))
+        if (system := self._task.system) is None:
+            system = _SYSTEM if self._task.goal is None else _SYSTEM_WITH_USER
+        self._dialogue = [Message("user", self._task.prompt)]
+        messages = Message("system", system), *self._dialogue
+        return Conversation(messages, tools=tuple(tool.schema for tool in tools))
 
     def _call(self, call: ToolCall) -> tuple[str, bool]:
         """The result, and whether it is an error."""
         if call.name not in self._tools:
             return f"Error: there is no tool {call.name}. Use {', '.join(self._tools)}.", True
-        tool, arguments = self._tools[call.name]
         try:
-            values = [value for _, value in arguments.model_validate_json(call.arguments)]
-        except pydantic.ValidationError as error:
-            faults = (": ".join([*map(str, e["loc"]), e["msg"]]) for e in error.errors())
-            return f"Error: wrong arguments. {'; '.join(faults)}.", True
-        try:
-            result = tool(**dict(zip(inspect.signature(tool).parameters, values, strict=True)))
+            arguments = _validated(_JSON_OBJECT.validate_json, call.arguments)
+            return self._tools[call.name](**arguments), False
+        except _WrongArgumentsError as error:
+            return f"Error: wrong arguments. {error}.", True
+        except WorldError:
+            raise
         except Exception as error:  # noqa: BLE001 - It is the tool's answer, and is shown.
             return f"Error: {type(error).__name__}: {error}", True
-        if isinstance(result, str):
-            return result, False
-        return json.dumps(result, ensure_ascii=False, default=str), False
+
+    def _users_answer(self) -> str | None:
+        if self._task.goal is None or self._user is None:
+            return None
+        try:
+            answer = self._user(self._task.goal, tuple(self._dialogue))
+        except Exception as error:
+            raise WorldError(f"the user failed: {error!r}") from error
+        if answer is not None and not (isinstance(answer, str) and answer.strip()):
+            raise WorldError(f"the user answered {answer!r}")
+        return answer
 
     def step(self, action: Message) -> Outcome:
         if action.tool_calls:
             results, errors = zip(*map(self._call, action.tool_calls), strict=True)
             self._turn += not any(errors)
             return Outcome(observation=results, invalid=any(errors))
-        reward = float(self._task.check((action.content or "").strip()))
+        if action.is_blank and self._task.goal is not None:
+            return Outcome(observation="Error: the message is empty.", invalid=True)
+        self._dialogue.append(say((action.content or "").strip()))
+        self._turn += 1
+        if (answer := self._users_answer()) is not None:
+            self._dialogue.append(Message("user", answer))
+            return Outcome(observation=answer)
+        said = "\n".join(message.content or "" for message in self._dialogue[1::2])
+        reward = float(self._task.check(said))
         return Outcome(observation="Done.", reward=reward, terminated=True, success=reward >= 1)
 
     def expert(self) -> Message:

@@ -13,16 +13,21 @@ from transformers import PreTrainedTokenizerBase
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.context import Context, Messages, Window, fit
-from torchrl_actprm.data.conversation import Conversation, Message
+from torchrl_actprm.data.conversation import Conversation, Message, ToolCall
 from torchrl_actprm.data.hindsight import with_examples, with_hindsight
 from torchrl_actprm.data.reply import Thought, Tokens, View
+from torchrl_actprm.data.values import Record, dumps
 from torchrl_actprm.data.worked_examples import WorkedExample
+from torchrl_actprm.lm.chat import serving
 from torchrl_actprm.lm.chat.fitting import naming_the_cause
+from torchrl_actprm.lm.chat.forms import FORMS_VERSION, TOOL
 from torchrl_actprm.lm.chat.template import Template
 from torchrl_actprm.lm.spans import Sample, Sampling
 
 _Shown = tuple[Message | None, tuple[WorkedExample, ...]]  # A revealed action, and examples.
 _REMEMBERED = 256
+_CHARS_A_TOKEN = 6  # More than most text has.
+_SEAM_TOKENS = 64  # More than cutting a text in two can add.
 
 
 class Chat:
@@ -34,6 +39,8 @@ class Chat:
         max_tokens: the context length.
         vocab_size: the number of logits, where that is not the tokenizer's size.
         end_tokens: further tokens with which the model may end a turn.
+        forms_version: of the rules that choose the forms of thoughts and calls. A saved model
+            keeps the version that it was trained with.
 
     Attributes:
         opening: the forced tokens before a thought.
@@ -57,45 +64,91 @@ class Chat:
         max_tokens: int,
         vocab_size: int | None = None,
         end_tokens: Sequence[int] = (),
+        forms_version: int = FORMS_VERSION,
     ) -> None:
         self.tokenizer = tokenizer
         self.context: Final = context
         self.max_tokens: Final = max_tokens
-        self._recent: dict[tuple[Conversation, int, _Shown | None], Tokens] = {}
         self.counts: Counter[str] = Counter()
-        self._template = template = Template(tokenizer)
-        self._marker = template.closing.strip() if template.native_thoughts else "\n"
-        self.opening = self._encode(template.opening)
-        self._closing = self._encode(template.closing)
-        self.empty_thought = self.opening + self._closing
         self.optional_thoughts = False
+        self._size = len(tokenizer) if vocab_size is None else vocab_size
+        self._further_ends = tuple(end_tokens)
+        self._probe(forms_version)
 
-        controls = set(tokenizer.convert_tokens_to_ids(sorted(template.controls)))
-        after = self._encode(template.turn_end)
+    def use_forms(self, version: int) -> None:
+        """Render with the forms of this version from now on, as a resumed run must."""
+        if version != self.forms_version:
+            self._probe(version)
+
+    def _probe(self, version: int) -> None:
+        tokenizer, self.forms_version = self.tokenizer, version
+        self._recent: dict[tuple[Conversation, int, _Shown | None], Tokens] = {}
+        self._template = Template(tokenizer, version)
+        forms = self._template.forms
+        self._thoughts = forms.thoughts
+        self.opening = self._encode(self._thoughts.opening)
+        self._closing = self._encode(self._thoughts.closing)
+        self.empty_thought = self.opening + self._closing
+
+        controls = set(tokenizer.convert_tokens_to_ids(sorted(self._template.stock.controls)))
+        self._turn_end = self._end_of(forms.turn_end, controls)
+        self._call_end = self._end_of(forms.calls.end or forms.turn_end, controls)
+        ends = {self._turn_end[-1], self._call_end[-1], tokenizer.eos_token_id, *self._further_ends}
+        self.end_tokens = sorted(ends - {None})
+        self._unused = tuple(range(len(tokenizer), self._size))
+        banned = controls - set(self._encode(self._thoughts.marker))
+        self._banned = (*sorted(token for token in banned if token < self._size), *self._unused)
+
+    def _end_of(self, following: str, controls: set[int]) -> Tokens:
+        """What ends an action: the text that follows it, up to the first control token."""
+        after = self._encode(following)
         last = next((i for i, token in enumerate(after) if token in controls), None)
-        if last is None and tokenizer.eos_token_id is None:
+        if last is None and self.tokenizer.eos_token_id is None:
             raise ActPRMError("the model's chat template has no token that ends a turn")
-        self._turn_end = (tokenizer.eos_token_id,) if last is None else after[: last + 1]
-        self.end_tokens = sorted({self._turn_end[-1], tokenizer.eos_token_id, *end_tokens} - {None})
-        size = len(tokenizer) if vocab_size is None else vocab_size
-        self._unused = tuple(range(len(tokenizer), size))
-        banned = sorted(token for token in controls - set(self._closing) if token < size)
-        self._banned = (*banned, *self._unused)
+        return (self.tokenizer.eos_token_id,) if last is None else after[: last + 1]
 
     @property
     def no_thought(self) -> Tokens:
         """What a reply that doesn't think starts with: the empty thought, if the model knows it."""
-        known = self._template.native_thoughts or self.optional_thoughts
-        return self.empty_thought if known else ()
+        return self.empty_thought if self._thoughts.native or self.optional_thoughts else ()
 
     @property
     def forms(self) -> dict[str, bool]:
         """What probing the chat template found."""
-        names = ("native_thoughts", "native_tools", "keeps_thoughts")
-        return {name: getattr(self._template, name) for name in names}
+        return {
+            "native_thoughts": self._thoughts.native,
+            "native_tools": self._template.forms.calls.native,
+            "keeps_thoughts": self._thoughts.kept,
+        }
+
+    def preserves_prefixes(self, *, think: bool, tools: bool) -> bool:
+        """Whether the next prompt begins with the last prompt and its reply, in a short talk."""
+        call = Message("assistant", tool_calls=(ToolCall("look"),)), Message("tool", "A door.")
+        reply = Message("assistant", "Done."), Message("user", "Again.")
+        schema = dumps(TOOL)
+        messages: Messages = Message("system", "Be brief."), Message("user", "Look.")
+        thought = "I will." if think else None
+        lead = self.decode(self.no_thought if thought is None else self.thought_tokens(thought))
+        for action, observation in [call] * tools + [reply, reply]:
+            said = self._template.prompt(messages, [schema] * tools) + lead
+            said += self._template.action_text(action)
+            messages += (action.action(thought=thought), observation)
+            if not self._template.prompt(messages, [schema] * tools).startswith(said):
+                return False
+        return True
 
     def _tokenize(self, text: str) -> Tokens:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _tokenize_within(self, text: str, limit: int) -> Tokens | None:
+        """The tokens, if they are at most ``limit``. Of a far longer text, only a part is read."""
+        chars = (self.max_tokens + _SEAM_TOKENS) * _CHARS_A_TOKEN
+        while chars < len(text):
+            if len(self._tokenize(text[:chars])) > limit + _SEAM_TOKENS:
+                return None
+            chars *= 2
+        tokens = self._tokenize(text)
+        return tokens if len(tokens) <= limit else None
 
     def _encode(self, text: str) -> Tokens:
         """``text`` inside a sequence, without the space that some tokenizers put at the start."""
@@ -120,8 +173,10 @@ class Chat:
                 dressed = with_examples(messages, examples)
             else:
                 dressed = with_hindsight(messages, action, examples)
-            rendered[messages] = self._tokenize(self._template.prompt(dressed, state.tools))
-            return len(rendered[messages]) + room <= self.max_tokens
+            text = self._template.prompt(dressed, state.tools)
+            if (tokens := self._tokenize_within(text, self.max_tokens - room)) is not None:
+                rendered[messages] = tokens
+            return tokens is not None
 
         with naming_the_cause(self, state, action_room, shown):
             window = fit(state.messages, self.context, limit=self.max_tokens, fits=fits)
@@ -168,7 +223,8 @@ class Chat:
         """The action's tokens and the end of the turn, without any thought or narration."""
         if action.is_blank:
             raise ActPRMError("an action has no tokens: it needs some text or a tool call")
-        return self._encode(self._template.action_text(action)) + self._turn_end
+        end = self._call_end if action.tool_calls else self._turn_end
+        return self._encode(self._template.action_text(action)) + end
 
     def thought_tokens(self, thought: str) -> Tokens:
         """A logged thought's tokens, with its delimiters."""
@@ -199,9 +255,19 @@ class Chat:
         """The tokens of that text."""
         return len(self._tokenize(self.whole_text(state)))
 
-    def portable_template(self) -> str:
-        """A chat template with which plain transformers renders that text."""
-        return self._template.portable(self.context)
+    def portable_template(self, *, think: bool = True) -> str:
+        """A chat template with which a server renders that text, for an agent that may think."""
+        return serving.chat_template(self._template, self.context, think=think)
+
+    def response_template(self) -> Record:
+        """What transformers' response parser needs to read this model's replies."""
+        ends = self.tokenizer.convert_ids_to_tokens(self.end_tokens)
+        return serving.response_template(self._template, ends)
+
+    @property
+    def stock_template(self) -> str:
+        """The chat template that the model came with."""
+        return self._template.stock.source
 
     def thought_sampling(self, temperature: float) -> Sampling:
         """How thoughts are drawn: without control tokens, so that an action always follows."""
@@ -213,7 +279,8 @@ class Chat:
 
     def ends_thought(self, tokens: Sequence[int]) -> bool:
         """Whether the last of these sampled tokens completes the thought's closing mark."""
-        return self._marker in self.decode(tokens[-len(self._marker) :])
+        marker = self._thoughts.marker
+        return marker in self.decode(tokens[-len(marker) :])
 
     def ends_action(self, tokens: Sequence[int]) -> bool:
         """Whether the last of these sampled tokens ends the turn."""
@@ -223,8 +290,8 @@ class Chat:
         self, sample: Sample, *, temperature: float, proposal: View = "state", frozen: bool = False
     ) -> Thought:
         """A sampled thought, with whatever of its closing the model did not write itself."""
-        text, _, written = self.decode(sample.tokens).partition(self._marker)
-        rest = self._template.closing.partition(self._marker)[2]
+        text, _, written = self.decode(sample.tokens).partition(self._thoughts.marker)
+        rest = self._thoughts.closing.partition(self._thoughts.marker)[2]
         return Thought(
             text=text.strip(),
             opening=self.opening,
@@ -237,7 +304,10 @@ class Chat:
             temperature=temperature,
         )
 
-    def read_action(self, tokens: Sequence[int]) -> Message:
-        """Generated tokens as tool calls or, if they hold no well-formed call, a plain reply."""
+    def read_action(self, tokens: Sequence[int], *, tools: Sequence[str] = ()) -> Message:
+        """Generated tokens as tool calls or, if they hold no well-formed call, a plain reply.
+
+        The ``tools``' schemas give the arguments their types, where a call is not JSON.
+        """
         body = tokens[:-1] if self.ends_action(tokens) else tokens
-        return self._template.read_action(self.decode(body).strip())
+        return self._template.read_action(self.decode(body).strip(), tools)

@@ -20,7 +20,7 @@ from typing import IO, Any
 import cloudpickle
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.worlds.base import ExpertError
+from torchrl_actprm.worlds.base import ExpertError, WorldError
 from torchrl_actprm.worlds.gym import as_world
 
 WorldCall = tuple[Any, ...]  # A method's name, and its arguments.
@@ -58,6 +58,8 @@ class WorldRunner:
             return error
         except ExpertError as error:
             return Fault(f"gave up: {error}", broken=method != "expert")
+        except WorldError as error:
+            return Fault(str(error))
         except (Exception, SystemExit) as error:  # noqa: BLE001 - The env reports each fault.
             place = traceback.extract_tb(error.__traceback__)[-1]
             return Fault(f"raised {error!r} at {place.filename}:{place.lineno}")

@@ -1,15 +1,17 @@
-"""The commands that play a live env: ``collect`` and ``eval``."""
+"""``eval``: how often a policy wins in a live env."""
 
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from torchrl_actprm._choices import Decoding
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.cli import options, reading
+from torchrl_actprm._progress import note
+from torchrl_actprm.cli import options, policies, reading
 from torchrl_actprm.cli.offline import evaluate_offline
-from torchrl_actprm.data import successful, write_logs
+from torchrl_actprm.data import write_logs
 from torchrl_actprm.data.files import check_writable
 from torchrl_actprm.data.locks import check_unlocked
 from torchrl_actprm.settings import EVAL_EPISODES, EVAL_TEMPERATURE
@@ -17,43 +19,6 @@ from torchrl_actprm.worlds.base import Split
 
 if TYPE_CHECKING:
     from torchrl_actprm.trainers import Evaluation
-
-
-def collect(
-    env: options.Env,
-    *,
-    out: options.OutFile,
-    episodes: Annotated[
-        int | None,
-        typer.Option(min=1, help="Tasks to try. [default: 100, or fewer if the split has fewer]"),
-    ] = None,
-    actions: options.RunActions = None,
-    split: Annotated[Split, typer.Option(help="Whose tasks to play.")] = "train",
-    max_turns: options.MaxTurns = None,
-    all_episodes: Annotated[
-        bool, typer.Option("--all-episodes", help="Keep those that the expert did not win, too.")
-    ] = False,
-    num_envs: options.NumEnvs = 16,
-    seed: options.Seed = 0,
-    overwrite: options.Overwrite = False,
-) -> None:
-    """Record an expert's action-only logs."""
-    check_writable(out, overwrite=overwrite)
-    check_unlocked(out)
-
-    from torchrl_actprm.envs import make_env
-    from torchrl_actprm.trainers import collect_logs
-
-    setup = {"split": split, "max_turns": max_turns, "max_episodes": None, "seed": seed}
-    world = make_env(env, num_envs=num_envs, **setup, **options.action_form(env, actions, None))
-    if episodes is None:
-        episodes = EVAL_EPISODES if world.tasks is None else min(EVAL_EPISODES, len(world.tasks))
-    world.max_episodes = episodes
-    if not (logs := collect_logs(world, all_episodes=all_episodes, progress=True)):
-        raise ActPRMError(f"the expert won none of {episodes} tasks, so {out} was not written")
-    write_logs(logs, out, overwrite=overwrite)
-    skipped = f"; skipped {episodes - len(logs)}" if len(logs) < episodes else ""
-    print(f"Wrote {len(logs)} episodes to {out}; {len(successful(logs))} succeeded{skipped}.")
 
 
 def describe(result: "Evaluation") -> str:
@@ -67,6 +32,7 @@ def describe(result: "Evaluation") -> str:
     )
 
 
+@options.flags("served", policies.EndpointFlags)
 @options.flags("reads", reading.LogFlags)
 @options.flags("loading", options.ModelFlags)
 def evaluate(
@@ -93,12 +59,13 @@ def evaluate(
             help="Generate actions, or choose among the env's. [default: the run's, or auto]"
         ),
     ] = None,
-    think: Annotated[
-        bool | None, typer.Option(help="Think before each action. [default: as in the run, or yes]")
+    think: options.Think = None,
+    temperature: options.Temperature = EVAL_TEMPERATURE,
+    trials: Annotated[int, typer.Option(min=1, help="Tries of each task, for pass^k.")] = 1,
+    transcripts: Annotated[
+        Path | None, typer.Option(help="Keep every episode in this JSONL file, as a log.")
     ] = None,
-    temperature: Annotated[
-        float, typer.Option(min=0, help="At 0, take the likeliest.")
-    ] = EVAL_TEMPERATURE,
+    overwrite: options.Overwrite = False,
     actions: options.RunActions = None,
     split: Annotated[
         Split | None,
@@ -114,16 +81,25 @@ def evaluate(
     as_json: options.AsJson = False,
     loading: options.Given,
     reads: options.Given,
+    served: options.Given,
 ) -> None:
     """Measure how often a policy wins, or acts as some logs do."""
-    if [from_run is not None, model is not None, expert, random].count(True) != 1:
-        raise ActPRMError("give exactly one of --from RUN, --model, --expert and --random")
+    if [from_run is not None, model is not None, bool(served), expert, random].count(True) != 1:
+        raise ActPRMError(
+            "give exactly one of --from RUN, --model, --endpoint, --expert and --random"
+        )
+    policies.check_endpoint(served, {"think": think, "decoding": decoding} | loading)
     if (env is None) == (logs is None):
         raise ActPRMError("give an env or --logs, and not both")
     if logs is None and (reads or all_episodes):
         raise ActPRMError("the flags that say how to read logs need --logs")
     if logs is not None and (expert or random or actions or decoding or split not in (None, "all")):
         raise ActPRMError("--expert, --random, --actions, --decoding and named splits need an env")
+    if logs is not None and (trials > 1 or transcripts is not None):
+        raise ActPRMError("--trials and --transcripts need an env")
+    if transcripts is not None:
+        check_writable(transcripts, overwrite=overwrite)
+        check_unlocked(transcripts)
 
     from torchrl_actprm import trainers
     from torchrl_actprm.envs.registry import is_unsplit, make_env
@@ -137,6 +113,7 @@ def evaluate(
             reading.read_episodes(str(logs), reads, all_episodes=all_episodes, limit=None),
             model,
             run,
+            served,
             every_task=split == "all",
             episodes=episodes or EVAL_EPISODES,
             acting={"think": think, "temperature": temperature, "seed": seed},
@@ -148,18 +125,28 @@ def evaluate(
     setup |= options.action_form(env, actions, run)
     if split is None and run is None and is_unsplit(env):
         setup["split"] = "all"
-    world = make_env(env, num_envs=num_envs or 32, max_episodes=None, **setup)
+    at_once = max(1, (num_envs or 32) // trials)
+    world = make_env(env, num_envs=at_once, rollouts=trials, max_episodes=None, **setup)
+    tested = setup["split"] in ("validation", "test")
+    if run is not None and tested and (dropped := world.leave_out(run.trained_on)):
+        note(f"Leaving out {dropped} tasks that the run was trained on.")
     world.max_episodes = episodes or (EVAL_EPISODES if world.tasks is None else len(world.tasks))
     how: dict[str, Any]
+    policy: Any
     if expert or random:
         policy = ExpertPolicy(world) if expert else UniformPolicy(seed=seed)
         how = {"decoding": "expert" if expert else "random"}
+    elif served:
+        policy = policies.served_policy(served, temperature=temperature, seed=seed, cache=False)
+        how = {"temperature": temperature} | served
     else:
         decoding = trained.get("decoding", "auto") if decoding is None else decoding
         how = {"think": think, "temperature": temperature}
         lm = options.load_model(options.source_of(model, run), loading)
         policy = Agent(lm, decoding=decoding, seed=seed, **how)
     result = trainers.evaluate(world, policy, progress=True)
+    if transcripts is not None:
+        write_logs(result.transcripts, transcripts, overwrite=overwrite)
     if result.faults == result.episodes:
         raise ActPRMError("every episode was lost to a fault; the warnings above give the causes")
     setup["actions"] = "tools" if any(each.tools for each in result.transcripts) else "commands"
@@ -167,6 +154,9 @@ def evaluate(
         {k: v for k, v in vars(result).items() if k != "transcripts"} | how | {"env": env} | setup
     )
     lines = [f"{env}, {setup['split']} tasks: {describe(result)}; decoding: {record['decoding']}"]
+    if trials > 1:
+        passes = (f"pass^{k} {rate:.0%}" for k, rate in enumerate(result.pass_k, 1))
+        lines.append(f"  {', '.join(passes)}")
     lines += ["  Without the lost episodes:"] * bool(result.goals and result.faults)
     lines += [f"  {rate:4.0%}  {goal}" for goal, rate in result.goals.items()]
     print(json.dumps(record) if as_json else "\n".join(lines))

@@ -1,0 +1,72 @@
+"""``collect``: record an expert, or any model, in a live env."""
+
+from typing import Annotated, Any
+
+import typer
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.cli import options, policies
+from torchrl_actprm.data import successful, write_logs
+from torchrl_actprm.data.files import check_writable
+from torchrl_actprm.data.locks import check_unlocked
+from torchrl_actprm.settings import EVAL_EPISODES, EVAL_TEMPERATURE
+from torchrl_actprm.worlds.base import Split
+
+
+@options.flags("served", policies.EndpointFlags)
+@options.flags("loading", options.ModelFlags)
+def collect(
+    env: options.Env,
+    *,
+    out: options.OutFile,
+    episodes: Annotated[
+        int | None,
+        typer.Option(min=1, help="Tasks to try. [default: 100, or fewer if the split has fewer]"),
+    ] = None,
+    from_run: options.FromRun = None,
+    model: options.Model = None,
+    think: options.Think = None,
+    temperature: options.Temperature = EVAL_TEMPERATURE,
+    actions: options.RunActions = None,
+    split: Annotated[Split, typer.Option(help="Whose tasks to play.")] = "train",
+    max_turns: options.MaxTurns = None,
+    all_episodes: Annotated[
+        bool, typer.Option("--all-episodes", help="Keep those that were not won, too.")
+    ] = False,
+    num_envs: options.NumEnvs = 16,
+    seed: options.Seed = 0,
+    overwrite: options.Overwrite = False,
+    loading: options.Given,
+    served: options.Given,
+) -> None:
+    """Record logs: of the env's expert, or of --from, --model or --endpoint."""
+    policies.check_endpoint(served, {"from": from_run, "model": model, "think": think} | loading)
+    if not (local := (from_run, model) != (None, None)) and (loading or think is not None):
+        raise ActPRMError("the flags of a model need --from or --model")
+    check_writable(out, overwrite=overwrite)
+    check_unlocked(out)
+
+    from torchrl_actprm.envs import make_env
+    from torchrl_actprm.modules import Agent
+    from torchrl_actprm.trainers import collect_logs
+
+    run = options.open_run(model, from_run)
+    setup = {"split": split, "max_turns": max_turns, "max_episodes": None, "seed": seed}
+    world = make_env(env, num_envs=num_envs, **setup, **options.action_form(env, actions, run))
+    if episodes is None:
+        episodes = EVAL_EPISODES if world.tasks is None else min(EVAL_EPISODES, len(world.tasks))
+    world.max_episodes = episodes
+    policy: Any = None
+    if served:
+        policy = policies.served_policy(served, temperature=temperature, seed=seed, cache=True)
+    elif local:
+        acting = options.way_of_acting(run)
+        acting |= {} if think is None else {"think": think}
+        lm = options.load_model(options.source_of(model, run), loading)
+        policy = Agent(lm, temperature=temperature, seed=seed, **acting)
+    if not (logs := collect_logs(world, policy=policy, all_episodes=all_episodes, progress=True)):
+        player = "expert" if policy is None else "model"
+        raise ActPRMError(f"the {player} won none of {episodes} tasks, so {out} was not written")
+    write_logs(logs, out, overwrite=overwrite)
+    skipped = f"; skipped {episodes - len(logs)}" if len(logs) < episodes else ""
+    print(f"Wrote {len(logs)} episodes to {out}; {len(successful(logs))} succeeded{skipped}.")

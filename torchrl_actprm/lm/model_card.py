@@ -1,0 +1,92 @@
+"""An exported model's ``README.md``: how to serve it, and how serving differs from training."""
+
+import shlex
+from collections.abc import Sequence
+
+import yaml
+
+from torchrl_actprm.lm.chat.encoding import Chat
+
+_CARD = """---
+{header}---
+
+# An agent trained with torchrl_actprm
+
+This is {what}. {acting}
+
+## Serving
+
+{commands}
+
+Send OpenAI-style chat requests to `http://localhost:8000/v1`, with `tools` if the agent has any.
+Give a `temperature`, since each server has its own default.
+{differences}"""
+_WHOLE = """With transformers (`pip install "transformers[serving]"`):
+
+```sh
+transformers serve {folder} --port 8000
+```
+
+With llama.cpp, whose repository has the conversion script:
+
+```sh
+python convert_hf_to_gguf.py {folder} --outfile agent.gguf
+llama-server -m agent.gguf --port 8000
+```"""
+_ADAPTER = """With vLLM. This follows its documentation, and has not been run:
+
+```sh
+vllm serve {base} --enable-lora --lora-modules agent={folder} \\
+    --chat-template {folder}/chat_template.jinja --port 8000
+```
+
+Add the tool and reasoning parsers of the base model's family. In Python,
+`peft.AutoPeftModelForCausalLM.from_pretrained` loads this folder."""
+
+
+def context_differences(chat: Chat, *, think: bool, stock: bool) -> list[str]:
+    """The ways in which a server may show the model another context than training did."""
+    context, forms, found = chat.context, chat.forms, []
+    remembers = think and context.keep_thoughts and context.history != 0
+    if context.max_tokens is not None:
+        found.append(
+            f"training dropped old turns to stay within {context.max_tokens} tokens, and a server "
+            "will not"
+        )
+    if remembers and stock and not (forms["native_thoughts"] and forms["keeps_thoughts"]):
+        found.append(
+            "training kept past thoughts in the context, and the stock template drops some"
+        )
+    elif remembers:
+        found.append(
+            "training kept past thoughts in the context, so a client must send each reply's "
+            "reasoning_content back"
+        )
+    if stock and (context.history is not None or context.observations is not None):
+        found.append("training hid old turns or observations, and the stock template shows them")
+    if stock and not forms["native_tools"]:
+        found.append("the stock template does not show tools and calls as training did")
+    if stock and think and not forms["native_thoughts"]:
+        found.append("the stock template knows no thoughts, so llama-server shows them as content")
+    if stock and "strftime_now" in chat.stock_template:
+        found.append("the stock template may print the day's date, which was fixed in training")
+    return found
+
+
+def model_card(
+    folder: str, base: str, *, think: bool, adapter: bool, differences: Sequence[str]
+) -> str:
+    header = {"library_name": "peft" if adapter else "transformers", "tags": ["act-prm"]}
+    if not base.startswith("/"):  # The hub refuses a path here.
+        header["base_model"] = base
+    names = {"folder": shlex.quote(folder), "base": shlex.quote(base)}
+    listed = "".join(f"- {each[0].upper()}{each[1:]}.\n" for each in differences)
+    return _CARD.format(
+        header=yaml.safe_dump(header),
+        what=f"a LoRA adapter for `{base}`" if adapter else f"`{base}`, fine-tuned",
+        acting="It thinks before each action. A server returns the thought as `reasoning_content`."
+        if think
+        else "It acts without thinking.",
+        commands=(_ADAPTER if adapter else _WHOLE).format(**names),
+        differences=listed and f"\n## How serving differs from training\n\n{listed}",
+    )
