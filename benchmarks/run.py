@@ -44,6 +44,9 @@ def _arguments() -> argparse.Namespace:
     add("--episode", type=int, default=0, help="which of them, from 0")
     add("--envs", type=int, default=8, help="of agent")
     add("--tree-tokens", type=int, help="by default, the library's")
+    add("--cuda-graphs", action="store_true")
+    add("--llama-server", action="store_true", help="also time it at drawing the thoughts")
+    add("--llama-bits", type=int, choices=[16, 32], default=16)
     add("--trl-batch", type=int, default=1, help="TRL's sequences a backward pass")
     add("--json", action="store_true")
     options = parser.parse_args()
@@ -54,6 +57,8 @@ def _arguments() -> argparse.Namespace:
         parser.error(f"{options.workload} runs against {' and '.join(fitting)} only")
     if min(options.turns, options.thoughts, options.prompt_tokens, options.envs) < 1:
         parser.error("--turns, --thoughts, --prompt-tokens and --envs must be at least 1")
+    if options.llama_server and (options.workload == "agent" or options.thoughts < 2):
+        parser.error("--llama-server needs a workload with several thoughts a step")
     if "trl" in options.against and (options.thoughts < 2 or options.thoughts % options.trl_batch):
         parser.error("TRL needs at least 2 --thoughts, and a --trl-batch that divides them")
     if options.workload == "real" and not Path(options.logs).is_file():
@@ -106,6 +111,9 @@ def measure(options: argparse.Namespace) -> Result:
     for name in options.against:
         report[f"ratios_of_{name}"] = {k: v / own[k] for k, v in report["contenders"][name].items()}
         report[f"speedup_vs_{name}"] = report[f"ratios_of_{name}"]["seconds"]
+    if options.llama_server:
+        served = _alone("llama_server.sample", options, ours)
+        report["drawing_seconds"] = {"ours": ours["drawing"], "llama-server": served["drawing"]}
     if "usual" in runs:
         report["relative_difference"] = _differences(ours, runs["usual"], options.precision)
     if not acts:
@@ -127,6 +135,8 @@ def _print(report: Result) -> None:
     print(f"Matrix rate: {report['matrix_rate']['flops_per_second'] / 1e9:,.0f} GFLOP/s")
     for phase, share in report.get("share_of_limit", {}).items():
         print(f"Share of the limit, {phase}: {share:.0%}")
+    for name, seconds in report.get("drawing_seconds", {}).items():
+        print(f"Drawing the thoughts, {name}: {seconds:.1f} s")
     for name, error in report.get("relative_difference", {}).items():
         print(f"Relative difference from usual, {name}: {error:.1e}")
 

@@ -1,7 +1,10 @@
 import os
+import platform
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+if platform.machine() == "x86_64":  # So that the default precision is fp32 on every CPU.
+    os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
 
 import pytest
 import torch

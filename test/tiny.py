@@ -92,7 +92,57 @@ def model(kind, **changes):
         "pad_token_id": None,
     }
     mixed = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+    delta = {
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "num_hidden_layers": 3,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 6,
+    }
+    experts = {"num_experts_per_tok": 2, "moe_intermediate_size": 16, "num_experts": 4}
+    mrope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    longrope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [5.0] * 4}
+    eyes = {"hidden_size": 16, "intermediate_size": 16}
     kinds = {
+        "qwen3_5": (
+            hf.Qwen3_5TextConfig,
+            sizes | delta | {"head_dim": 32, "rope_parameters": mrope},
+        ),
+        "qwen3_next": (
+            hf.Qwen3NextConfig,
+            sizes | delta | experts | {"shared_expert_intermediate_size": 16},
+        ),
+        "gpt_oss": (
+            hf.GptOssConfig,
+            sizes | mixed | {"num_local_experts": 4, "num_experts_per_tok": 2},
+        ),
+        "gemma4": (
+            hf.Gemma4TextConfig,
+            sizes
+            | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 16}
+            | {"sliding_window": 4, "layer_types": mixed["layer_types"] * 2}
+            | {"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8},
+        ),
+        "phi3": (
+            hf.Phi3Config,
+            sizes | {"original_max_position_embeddings": 8, "rope_parameters": longrope},
+        ),
+        "mistral3": (
+            hf.Mistral3Config,
+            {
+                "text_config": sizes | {"model_type": "mistral"},
+                "vision_config": eyes | {"num_hidden_layers": 1, "num_attention_heads": 2},
+                "image_token_index": VOCAB - 1,
+            },
+        ),
+        "qwen3_vl": (
+            hf.Qwen3VLConfig,
+            {
+                "text_config": sizes | {"rope_parameters": mrope},
+                "vision_config": eyes | {"depth": 1, "num_heads": 2, "out_hidden_size": 32},
+            },
+        ),
         "llama": (hf.LlamaConfig, sizes | {"attention_dropout": 0.5}),
         "qwen3": (hf.Qwen3Config, sizes),
         "gpt2": (
@@ -101,14 +151,19 @@ def model(kind, **changes):
         ),
         "mistral": (hf.MistralConfig, sizes | {"sliding_window": 4}),
         "gemma3": (hf.Gemma3TextConfig, sizes | mixed | {"final_logit_softcapping": 2.0}),
-        "gemma2": (hf.Gemma2Config, sizes | mixed),
+        "gemma2": (hf.Gemma2Config, sizes | mixed | {"attn_logit_softcapping": 0.1}),
         "mamba": (hf.MambaConfig, shared | {"hidden_size": 16, "num_hidden_layers": 2}),
         "lfm2": (hf.Lfm2Config, sizes | {"layer_types": ["conv", "full_attention"]}),
         "bloom": (hf.BloomConfig, shared | {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
     }
     config, options = kinds[kind]
     torch.manual_seed(0)
-    return hf.AutoModelForCausalLM.from_config(config(**options | changes)).eval()
+    kind = hf.AutoModelForImageTextToText if "vision_config" in options else hf.AutoModelForCausalLM
+    made = kind.from_config(config(**options | changes)).eval()
+    for name, parameter in made.named_parameters():
+        if name.endswith("A_log"):  # As it is drawn, most heads would forget everything at once.
+            parameter.data.fill_(-3)
+    return made
 
 
 def nudge(lm, seed=1, size=0.05):

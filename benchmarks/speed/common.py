@@ -54,7 +54,7 @@ def now() -> float:
 
 @contextmanager
 def timed(result: Result, name: str) -> Iterator[None]:
-    """Add the block's wall time to ``result[name]``."""
+    """Add a block's, or a function's, wall time to ``result[name]``."""
     start = now()
     yield
     result[name] = result.get(name, 0.0) + now() - start

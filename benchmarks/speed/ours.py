@@ -26,6 +26,7 @@ def _load(options: Namespace) -> LanguageModel:
         device=options.device,
         precision=options.precision,
         tree_tokens=options.tree_tokens,
+        cuda_graphs=options.cuda_graphs,
     )
     common.fill_adapter(lm)
     # Every thought runs to the limit, as nothing that would end it can be drawn.
@@ -47,6 +48,7 @@ def iteration(options: Namespace, _: None) -> Result:
     policy = TensorDictSequential(sampler, ActionScorer(lm))
     optimizer = torch.optim.Adam(lm.trainable_parameters(), lr=1e-4)
     turns = len(episode.step_indices)
+    lm.generate = timed(result, "drawing")(lm.generate)  # The part of sampling that does not score.
     with timed(result, "sampling"):
         batch = next(iter(make_collector(LogReplayEnv([episode]), policy, frames_per_batch=turns)))
     with timed(result, "training"):

@@ -10,6 +10,10 @@ from typing import Any
 from torchrl_actprm.data import Episode, Message, read_logs
 
 RANDOM_MODEL = "qwen3-4b-shape"
+SHAPES = {  # As the models' published configs give them.
+    RANDOM_MODEL: {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True},
+    "qwen3-8b-shape": {"hidden_size": 4096, "intermediate_size": 12288},
+}
 THOUGHT_TOKENS = 24
 OBSERVATION_TOKENS = 50
 ACTION_TOKENS = 16
@@ -43,7 +47,7 @@ def made_up_episode(options: Namespace) -> Episode:
     return Episode(tuple(messages))
 
 
-def _word_tokenizer(text: str, size: int) -> Any:
+def word_tokenizer(text: str, size: int) -> Any:
     """One token for each word of ``text``, and made-up words for the rest of the vocabulary."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
@@ -62,26 +66,31 @@ def _word_tokenizer(text: str, size: int) -> Any:
     return tokenizer
 
 
-def save_random_model(options: Namespace) -> None:
-    """Qwen3-4B's sizes, as its published config gives them, with random weights, in ``model``."""
-    import torch
-    from transformers import AutoModelForCausalLM, Qwen3Config
+def shape_config(name: str, layers: int | None = None) -> Any:
+    from transformers import Qwen3Config
 
-    config = Qwen3Config(
+    return Qwen3Config(
         vocab_size=151_936,
-        hidden_size=2560,
-        intermediate_size=9728,
-        num_hidden_layers=36,
+        num_hidden_layers=36 if layers is None else layers,
         num_attention_heads=32,
         num_key_value_heads=8,
         head_dim=128,
         max_position_embeddings=40_960,
-        tie_word_embeddings=True,
+        **SHAPES[name],
     )
+
+
+def save_random_model(options: Namespace) -> None:
+    """Write a model of Qwen3-4B's shape, with random weights, to the folder ``model``."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    config = shape_config(RANDOM_MODEL)
     torch.manual_seed(0)
     folder = options.model
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    with torch.device(options.device):
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     text = f"system\nuser\nassistant\nThought: Action: {_TEXT}"
     if options.workload == "real":
         text += " ".join(message.content or "" for message in real_episode(options).messages)
-    _word_tokenizer(text, config.vocab_size).save_pretrained(folder)
+    word_tokenizer(text, config.vocab_size).save_pretrained(folder)

@@ -10,46 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tiny
+from oracles import check_packed, check_swept, expected, forests, weighted
 from torchrl_actprm import ActPRMError, ActPRMWarning
 from torchrl_actprm.lm import LanguageModel, Span
-from torchrl_actprm.lm.engine import logits, tree
+from torchrl_actprm.lm.engine import linear, logits, tree
 from torchrl_actprm.lm.weights import fingerprint
 
 KINDS = ["llama", "qwen3", "gpt2", "mistral", "gemma3"]
 shared_model = cache(tiny.language_model)
-
-
-@st.composite
-def forests(draw):
-    """Spans that branch off one another at any depth, repeat, and are prefixes of each other."""
-    pieces = st.lists(st.integers(1, 3), min_size=1, max_size=9).map(tuple)
-    spans = []
-    for _ in range(draw(st.integers(1, 7))):
-        prompt = draw(pieces)
-        if spans and draw(st.booleans()):
-            other = draw(st.sampled_from(spans))
-            stem = (other.prompt + other.tokens)[: draw(st.integers(1, 20))]
-            prompt = draw(st.sampled_from([other.prompt, stem, stem + prompt]))
-        tokens = draw(pieces)
-        spans.append(Span(prompt, tokens, start=draw(st.integers(0, len(tokens) - 1))))
-    return spans
-
-
-def expected(module, spans):
-    return [tiny.oracle(module, span.prompt, span.tokens)[span.start :] for span in spans]
-
-
-def weighted(log_probs):
-    flat = torch.cat(log_probs)
-    return flat @ torch.linspace(-1, 2, len(flat))
-
-
-def check_packed(lm, spans):
-    found, wanted = [score.log_probs for score in lm(spans)], expected(lm.model, spans)
-    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
-    tiny.assert_same_gradient(
-        tiny.gradient(lm, weighted(found)), tiny.gradient(lm, weighted(wanted))
-    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -87,30 +55,6 @@ def test_trees_of_many_blocks_and_passes_with_recomputed_activations(kind, lora,
     check_packed(lm, spans)
     lm.tree_tokens = 200
     check_swept(lm, [[span] for span in spans])
-
-
-def check_swept(lm, groups):
-    """The loss is not linear, and ties a group's spans and its hidden states together."""
-
-    def term(log_probs, hidden):
-        return torch.stack([each.mean() for each in log_probs]).logsumexp(0) + hidden.sin().mean()
-
-    def loss(indices, scores):
-        called.extend(indices)
-        scores = iter(scores)
-        parts = [[next(scores) for _ in groups[index]] for index in indices]
-        return sum(term([s.log_probs for s in part], part[0].hidden) for part in parts)
-
-    def hidden(span):
-        inputs = torch.tensor([span.prompt + span.tokens[: span.start]])
-        return lm.model(inputs, output_hidden_states=True).hidden_states[-1][0, -1]
-
-    called = []
-    lm.backward(groups, loss)
-    assert sorted(called) == list(range(len(groups)))
-    found = tiny.gradient(lm)
-    wanted = sum(term(expected(lm.model, group), hidden(group[0])) for group in groups)
-    tiny.assert_same_gradient(found, tiny.gradient(lm, wanted), 2e-4)
 
 
 @pytest.mark.parametrize(("kind", "lora"), [*((kind, 2) for kind in KINDS), ("llama", 0)])
@@ -159,7 +103,9 @@ def test_a_frozen_head_leaves_no_logits_in_the_graph(lm):
 
 
 @pytest.mark.parametrize("lora", [0, 2])
-def test_layers_that_are_wide_enough_for_onednn(lora, tmp_path):
+def test_layers_that_are_wide_enough_for_onednn(lora, tmp_path, monkeypatch):
+    monkeypatch.setattr(linear, "_pays", torch.backends.mkl.is_available)
+
     def wide():
         return tiny.model(
             "llama", hidden_size=256, intermediate_size=256, mlp_bias=True, initializer_range=0.05
@@ -278,9 +224,9 @@ def test_an_interrupted_call_leaves_nothing_false_in_the_cache(lm):
     torch.testing.assert_close(lm.score(spans), expected(lm.model, spans), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["mamba", "lfm2", "gemma2", "bloom"])
+@pytest.mark.parametrize("kind", ["mamba", "bloom"])
 def test_other_models_take_the_plain_path_with_one_warning(kind):
-    with pytest.warns(ActPRMWarning, match="one sequence at a time") as caught:
+    with pytest.warns(ActPRMWarning, match="shares no prefixes") as caught:
         lm = tiny.language_model(kind, lora=0)
     assert sum(warning.category is ActPRMWarning for warning in caught) == 1
     check_packed(lm, [Span((1, 2, 3), (4, 5, 6)), Span((1, 2, 3), (7, 8), start=1)])

@@ -55,6 +55,8 @@ def _of_run(path: Path, command: str) -> Given:
     if own and "hindsight_updates" not in own:  # It follows from other flags, which may change.
         settings.pop("hindsight_updates", None)
     start = {} if own.keys() & _STARTS else {"model": model["base"]}
+    if own.get("precision", "auto") == "auto":  # On other hardware, auto would choose another.
+        own = own | {"precision": "bf16" if "bfloat16" in model["dtype"] else "fp32"}
     return start | own | {"lora_rank": model["lora_rank"]} | model["context"] | settings
 
 

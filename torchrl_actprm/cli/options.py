@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_type_hi
 
 import typer
 
+from torchrl_actprm._choices import Quantize
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._progress import note
 from torchrl_actprm.data import Context, read_examples
@@ -71,7 +72,7 @@ TreeTokens = Annotated[
     int | None,
     typer.Option(
         min=1,
-        help="Tokens trained at once. Lower saves memory. [default: 512 on a CPU, 2048 on a GPU]",
+        help="Tokens trained at once. Lower saves memory. [default: 512 on a CPU, up to 2048]",
     ),
 ]
 Resume = Annotated[
@@ -90,7 +91,11 @@ class ModelFlags:
     """How to load a model. A context flag that isn't given keeps the model's saved value."""
 
     device: Annotated[str, "auto, cpu, cuda or cuda:N."] = "auto"
-    precision: Annotated[Literal["auto", "fp32", "bf16"], "Auto is bf16 on CUDA."] = "auto"
+    precision: Annotated[Literal["auto", "fp32", "bf16"], "Auto is bf16 where it is fast."] = "auto"
+    quantize: Annotated[
+        Quantize | None, "Store the frozen weights, a teacher's too, in fewer bits."
+    ] = None
+    cuda_graphs: Annotated[bool, "Replay decoding steps as CUDA graphs."] = False
     max_tokens: Annotated[int | None, "The context length. By default, the model's."] = None
     history: Annotated[int | None, "Show at most this many past turns."] = None
     observations: Annotated[int | None, "Hide all but this many of the latest observations."] = None

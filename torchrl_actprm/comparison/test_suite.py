@@ -12,7 +12,7 @@ from torchrl_actprm.data.values import Record
 from torchrl_actprm.envs import WorldEnv, make_env
 from torchrl_actprm.envs.registry import action_options
 from torchrl_actprm.evaluation.offline import is_match, replay
-from torchrl_actprm.evaluation.validation import LIVE_ROWS
+from torchrl_actprm.evaluation.validation import live_rows
 from torchrl_actprm.lm import LanguageModel, Span
 from torchrl_actprm.modules import Agent
 from torchrl_actprm.runs.samples import episode_samples
@@ -49,10 +49,10 @@ class TestSuite:
     studied: Sequence[Episode]
     progress: bool
 
-    def env(self, name: str) -> WorldEnv:
+    def env(self, name: str, rows: int = 1) -> WorldEnv:
         env = make_env(
             name,
-            num_envs=min(self.episodes or LIVE_ROWS, LIVE_ROWS),
+            num_envs=min(self.episodes or rows, rows),
             split="test",
             max_turns=self.settings.env_max_turns,
             **action_options(name, tools=self.tools),
@@ -71,7 +71,7 @@ class TestSuite:
         return live | (self._offline(agent) if self.logs else {})
 
     def _live(self, agent: Agent, name: str) -> Record:
-        result = evaluate(self.env(name), agent, progress=self.progress)
+        result = evaluate(self.env(name, live_rows(agent.lm)), agent, progress=self.progress)
         if result.faults == result.episodes:
             raise ActPRMError(
                 "every test episode was lost to a fault; the warnings give the causes"

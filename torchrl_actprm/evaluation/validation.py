@@ -111,12 +111,17 @@ def score_held_out(
     return MetricsAndSamples(metrics | {"steps": len(thoughts)}, {"steps": shown[:STEPS]})
 
 
+def live_rows(lm: LanguageModel) -> int:
+    """How many episodes to play at once: fewer, if the longest context so far would not fit."""
+    return lm.memory.rows(lm.longest, LIVE_ROWS)
+
+
 def validation_env(
-    name: str, settings: LogSettings, *, tools: bool, trained: Sequence[Episode] = ()
+    name: str, settings: LogSettings, *, tools: bool, trained: Sequence[Episode] = (), rows: int = 1
 ) -> WorldEnv:
     env = make_env(
         name,
-        num_envs=min(settings.env_episodes, LIVE_ROWS),
+        num_envs=min(settings.env_episodes, rows),
         split="validation",
         max_turns=settings.env_max_turns,
         max_episodes=settings.env_episodes,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 import torch
+from peft import PeftModel
 from transformers.utils import cached_file
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning, check_choice
@@ -16,10 +17,9 @@ from torchrl_actprm.data.files import PathLike, check_unused, copy_mode, naming_
 from torchrl_actprm.data.formats.canonical import episode_record
 from torchrl_actprm.data.locks import locked
 from torchrl_actprm.data.values import dumps
-from torchrl_actprm.lm import folders
+from torchrl_actprm.lm import folders, integrity
 from torchrl_actprm.lm.chat.encoding import Chat
 from torchrl_actprm.lm.chat.forms import TOOL
-from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.lm.model_card import context_differences, model_card
 
 Precision = Literal["fp32", "bf16"]
@@ -97,7 +97,8 @@ def export_model(
                 chat = _write_merged(source, new, precision)
             _write_tokenizer(chat, new, template, think)
             base = saved.base or folders.base_of(str(source))
-            folders.write_settings(new, replace(saved, base=base))
+            quantize = saved.quantize if adapter_only else "none"
+            folders.write_settings(new, replace(saved, base=base, quantize=quantize))
             differences = context_differences(chat, think=think, stock=template == "stock")
             under = folders.base_of(str(source)) if adapter_only else base
             card = model_card(
@@ -118,18 +119,29 @@ def _write_adapter(source: Path, folder: Path) -> Chat:
 
 
 def _write_merged(source: PathLike, folder: Path, precision: Precision) -> Chat:
-    lm = LanguageModel.from_pretrained(
-        source, lora=0, device="cpu", precision="fp32", share_prefixes=False
+    saved, source = folders.read_settings(str(source)), str(source)
+    model, tokenizer = folders.load(source, torch.float32, torch.device("cpu"), saved.quantize)
+    if saved.quantize != "none":  # The adapter was trained on these rounded weights.
+        model = model.dequantize()
+    if folders.is_adapter(source):
+        with integrity.loading_adapter(source):
+            model = PeftModel.from_pretrained(model, source).merge_and_unload()
+    ends = model.generation_config.eos_token_id
+    chat = Chat(
+        tokenizer,
+        saved.context,
+        max_tokens=folders.context_limit(model.config),
+        end_tokens=[ends] if isinstance(ends, int) else ends or (),
+        forms_version=saved.forms_version,
     )
-    model = lm.model.merge_and_unload() if lm.has_adapter else lm.model
-    model.generation_config.eos_token_id = lm.chat.end_tokens
+    model.generation_config.eos_token_id = chat.end_tokens
     model.to(torch.bfloat16 if precision == "bf16" else torch.float32).save_pretrained(folder)
     if model.config.get_text_config() is not model.config:  # It can read images or sound too.
         for name in _PROCESSOR_FILES:
-            origin = lm.describe()["base"]
+            origin = saved.base or folders.base_of(source)
             if found := cached_file(origin, name, _raise_exceptions_for_missing_entries=False):
                 shutil.copyfile(found, folder / name)
-    return lm.chat
+    return chat
 
 
 def _write_tokenizer(chat: Chat, folder: Path, template: TemplateChoice, think: bool) -> None:

@@ -3,16 +3,24 @@
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from peft import PeftConfig
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+)
 from transformers.utils import logging
 
-from torchrl_actprm._errors import ActPRMError, check_choice
+from torchrl_actprm._choices import Quantize
+from torchrl_actprm._errors import ActPRMError, check_choice, require
 from torchrl_actprm.data.context import Context
 from torchrl_actprm.data.files import read_versioned, write_versioned
 from torchrl_actprm.lm.chat.encoding import Chat
@@ -37,12 +45,17 @@ def pick_device(device: str | torch.device) -> torch.device:
     return picked
 
 
+def _is_fast_in_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    wide = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return wide and bool(torch.backends.mkldnn.enabled) and torch.cpu._is_avx512_bf16_supported()
+
+
 def pick_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     check_choice("precision", precision, Precision)
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return (
-        torch.bfloat16 if precision == "bf16" or (precision == "auto" and native) else torch.float32
-    )
+    halved = precision == "bf16" or (precision == "auto" and _is_fast_in_bf16(device))
+    return torch.bfloat16 if halved else torch.float32
 
 
 def is_adapter(source: str) -> bool:
@@ -71,6 +84,8 @@ def _load_with_tokenizer(source: str, load_base: Callable[[str], Any]) -> tuple[
     has_tokenizer = (Path(source) / "tokenizer_config.json").is_file()
     try:
         return load_base(base), AutoTokenizer.from_pretrained(source if has_tokenizer else base)
+    except ActPRMError:
+        raise
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         raise ActPRMError(
@@ -78,11 +93,39 @@ def _load_with_tokenizer(source: str, load_base: Callable[[str], Any]) -> tuple[
         ) from error
 
 
-def load(source: str, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any]:
+def _quantization(quantize: Quantize, dtype: torch.dtype, config: Any) -> dict[str, Any]:
+    check_choice("quantize", quantize, Quantize)
+    if quantize == "none":
+        return {}
+    require("bitsandbytes", extra="quantize")
+    if getattr(config, "quantization_config", None) is not None:
+        raise ActPRMError("the model is quantized already; leave out --quantize")
+    options: dict[str, Any] = {"load_in_8bit": True}
+    if quantize == "nf4":
+        options = {
+            "load_in_4bit": True,
+            "bnb_4bit_quant_type": "nf4",
+            "bnb_4bit_compute_dtype": dtype,
+        }
+    return {"quantization_config": BitsAndBytesConfig(**options)}
+
+
+def load(
+    source: str, dtype: torch.dtype, device: torch.device, quantize: Quantize = "none"
+) -> tuple[Any, Any]:
     """A model and its tokenizer. For an adapter's folder, the model is the adapter's base."""
-    load_base = partial(AutoModelForCausalLM.from_pretrained, dtype=dtype)
-    model, tokenizer = _load_with_tokenizer(source, load_base)
-    return model.to(device), tokenizer
+
+    def load_base(name: str) -> Any:
+        config = AutoConfig.from_pretrained(name)
+        sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        only_so = sees and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING  # Mistral 3, Qwen3-VL.
+        kind = AutoModelForImageTextToText if only_so else AutoModelForCausalLM
+        options = _quantization(quantize, dtype, config)
+        # Straight onto the device, since transformers picks kernels for where the model is then.
+        options |= {"device_map": device} if options or device.type != "cpu" else {}
+        return kind.from_pretrained(name, dtype=dtype, **options)
+
+    return _load_with_tokenizer(source, load_base)
 
 
 def load_chat(source: str) -> Chat:
@@ -102,12 +145,14 @@ class ModelMetadata:
         base: the model from which all its training began.
         optional_thoughts: whether it was trained to act after an empty thought too.
         forms_version: of the rules that chose its forms of thought and call.
+        quantize: how the weights under its adapter were quantized in training.
     """
 
     context: Context = field(default_factory=Context)
     base: str = ""
     optional_thoughts: bool = False
     forms_version: int = FORMS_VERSION
+    quantize: Quantize = "none"
 
 
 def read_settings(source: str) -> ModelMetadata:
@@ -118,7 +163,8 @@ def read_settings(source: str) -> ModelMetadata:
     optional, forms = record.get("optional_thoughts", False), record.get("forms_version", 1)
     if forms not in range(1, FORMS_VERSION + 1):
         raise ActPRMError(f"{path} has forms of version {forms!r}; upgrade torchrl_actprm")
-    return ModelMetadata(Context(**record["context"]), record["base"], optional, forms)
+    quantize = record.get("quantize", "none")
+    return ModelMetadata(Context(**record["context"]), record["base"], optional, forms, quantize)
 
 
 def write_settings(folder: Path, saved: ModelMetadata) -> None:

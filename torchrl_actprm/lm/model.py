@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
@@ -13,20 +14,21 @@ from peft import LoraConfig, PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from torchrl_actprm._choices import Quantize
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning, check_range
 from torchrl_actprm.data.context import Context
 from torchrl_actprm.data.files import PathLike
 from torchrl_actprm.data.reply import Tokens
 from torchrl_actprm.lm import folders, integrity, memory, weights
 from torchrl_actprm.lm.chat.encoding import Chat
-from torchrl_actprm.lm.engine import linear, tree
-from torchrl_actprm.lm.engine.engines import Engine, Features, PlainEngine, TreeEngine
+from torchrl_actprm.lm.engine import fused, linear, tree
+from torchrl_actprm.lm.engine.base import Engine, Features
 from torchrl_actprm.lm.engine.logits import score_spans
+from torchrl_actprm.lm.engine.plain import PlainEngine
 from torchrl_actprm.lm.engine.sampling import sample
 from torchrl_actprm.lm.engine.support import enable_tree
+from torchrl_actprm.lm.engine.tree_engine import TreeEngine
 from torchrl_actprm.lm.spans import Sample, Sampling, Scores, Span, TokenCount
-
-_TREE_TOKENS = {"cpu": 512, "cuda": 2048}
 
 
 class LanguageModel(nn.Module):
@@ -40,18 +42,21 @@ class LanguageModel(nn.Module):
         lora: the rank of a new adapter, a peft ``LoraConfig``, the folder of a saved adapter, or
             0 to train all the weights.
         context: what the model sees of a conversation.
-        share_prefixes: ``False`` takes the plain path, one sequence at a time.
+        share_prefixes: ``False`` takes the plain path, which computes whole sequences.
         tree_tokens: the tokens whose activations training holds at once. By default, 512 on a
-            CPU and 2,048 on a GPU. Lower it to save memory; the gradients don't depend on it.
+            CPU and 2,048 on a GPU, or fewer if memory is short. The gradients don't depend on it.
         autocast: whether to compute in bf16 over weights of a higher precision.
         frozen: whether the model is only read, as a teacher is. It gets no new adapter.
         engine: given a transformers model, makes an :class:`Engine` of your own to run it.
+        cuda_graphs: whether to replay decoding steps as CUDA graphs, on a GPU.
 
     Attributes:
         chat: renders conversations as token ids.
         tokens: the ``computed`` and ``unshared`` tokens so far, for ``"inference"`` and
             ``"training"``.
         hidden_size: the width of the last hidden state.
+        memory: how many tokens fit beside the weights.
+        longest: the most tokens of any sequence so far.
         folder: the local folder that it was loaded from, if any.
 
     Examples:
@@ -75,6 +80,7 @@ class LanguageModel(nn.Module):
         autocast: bool = False,
         frozen: bool = False,
         engine: Callable[[PreTrainedModel], Engine] | None = None,
+        cuda_graphs: bool = False,
     ) -> None:
         super().__init__()
         if isinstance(model, PeftModel):
@@ -96,16 +102,23 @@ class LanguageModel(nn.Module):
             end_tokens=[ends] if isinstance(ends, int) else ends or (),
         )
         self.tokens = {"inference": TokenCount(), "training": TokenCount()}
-        usual = _TREE_TOKENS.get(model.device.type, _TREE_TOKENS["cuda"])
-        self.tree_tokens, self._autocast = usual if tree_tokens is None else tree_tokens, autocast
+        self.memory = memory.MemoryBudget.of(config, model.dtype, model.device)
+        self.tree_tokens = self.memory.tree_tokens if tree_tokens is None else tree_tokens
+        self._autocast, self.longest = autocast, 0
+        self._quantize: Quantize = "none"
+        if cuda_graphs and model.device.type != "cuda":
+            raise ActPRMError("CUDA graphs need a GPU")
+        if lora == 0 and not frozen and getattr(model, "is_quantized", False):
+            raise ActPRMError("quantized weights cannot be trained; give a LoRA rank above 0")
 
         share_prefixes &= engine is None
-        if share_prefixes and (obstacle := enable_tree(model.eval())) is not None:
-            message = f"{type(model).__name__} runs one sequence at a time, as {obstacle}"
+        if share_prefixes and (obstacle := enable_tree(model.eval(), max_tokens)) is not None:
+            message = f"{type(model).__name__} shares no prefixes, and so is slow, as {obstacle}"
             warnings.warn(message, ActPRMWarning, stacklevel=2)
             share_prefixes = False
         self.shares_prefixes = share_prefixes
-        self._new_engine = engine or (TreeEngine if share_prefixes else PlainEngine)
+        on_tree = partial(TreeEngine, memory=self.memory, cuda_graphs=cuda_graphs)
+        self._new_engine = engine or (on_tree if share_prefixes else PlainEngine)
         self._engine: Engine = self._new_engine(model)
         self.folder: Path | None = None
         self._origin: str = model.name_or_path
@@ -114,7 +127,9 @@ class LanguageModel(nn.Module):
         self._base_engine: Engine | None = None
         if frozen:
             if not isinstance(lora, int | LoraConfig):
-                model = PeftModel.from_pretrained(model, lora).merge_and_unload()
+                adapted = PeftModel.from_pretrained(model, lora)
+                if not getattr(model, "is_quantized", False):  # Merging would round it away.
+                    adapted.merge_and_unload()
             self.model = model.requires_grad_(False)
         elif lora == 0:
             self.model = model.requires_grad_(True)
@@ -127,6 +142,11 @@ class LanguageModel(nn.Module):
                     self.model = PeftModel.from_pretrained(model, lora, is_trainable=True)
         if not frozen:  # A teacher mostly reads prompts, for which the stored layout is as fast.
             linear.lay_out_frozen(model.base_model)
+        self._note_weights()
+
+    def _note_weights(self) -> None:
+        if self.shares_prefixes:
+            fused.fuse(self.eval())
         self.eval()
         self._trainable = [p for p in self.model.parameters() if p.requires_grad]
         self._version, self._fingerprint = 0, weights.fingerprint(self._trainable)
@@ -144,6 +164,8 @@ class LanguageModel(nn.Module):
         tree_tokens: int | None = None,
         frozen: bool = False,
         engine: Callable[[PreTrainedModel], Engine] | None = None,
+        cuda_graphs: bool = False,
+        quantize: Quantize | None = None,
     ) -> Self:
         """Load a hub name, a model folder or an adapter's folder.
 
@@ -152,19 +174,23 @@ class LanguageModel(nn.Module):
             lora: as in the constructor.
             context: by default, the one that the folder was saved with.
             device: by default, CUDA where there is one.
-            precision: by default, bf16 where CUDA has it. Trained weights are kept in fp32.
+            precision: by default, bf16 where the device has it. Trained weights stay in fp32.
             share_prefixes: as in the constructor.
             tree_tokens: as in the constructor.
             frozen: as in the constructor.
             engine: as in the constructor.
+            cuda_graphs: as in the constructor.
+            quantize: store the frozen weights as ``"nf4"`` or ``"int8"``, with the ``quantize``
+                extra. By default, as they were when an adapter was trained, or ``"none"``.
         """
         source, device = str(source), folders.pick_device(device)
         dtype = folders.pick_dtype(precision, device)
         adapter = source if folders.is_adapter(source) else lora
         autocast = adapter == 0 and dtype == torch.bfloat16 and not frozen
         saved = folders.read_settings(source)
+        quantize = saved.quantize if quantize is None else quantize
         lm = cls(
-            *folders.load(source, torch.float32 if autocast else dtype, device),
+            *folders.load(source, torch.float32 if autocast else dtype, device, quantize),
             lora=adapter,
             context=saved.context if context is None else context,
             share_prefixes=share_prefixes,
@@ -172,7 +198,9 @@ class LanguageModel(nn.Module):
             autocast=autocast,
             frozen=frozen,
             engine=engine,
+            cuda_graphs=cuda_graphs,
         )
+        lm._quantize = quantize
         lm.chat.optional_thoughts = saved.optional_thoughts
         lm.chat.use_forms(saved.forms_version)
         lm.folder = Path(source).resolve() if Path(source).is_dir() else None
@@ -189,7 +217,7 @@ class LanguageModel(nn.Module):
         self.chat.tokenizer.save_pretrained(str(folder))
         chat = self.chat
         saved = folders.ModelMetadata(
-            chat.context, self._origin, chat.optional_thoughts, chat.forms_version
+            chat.context, self._origin, chat.optional_thoughts, chat.forms_version, self._quantize
         )
         folders.write_settings(Path(folder), saved)
 
@@ -197,6 +225,12 @@ class LanguageModel(nn.Module):
     def has_adapter(self) -> bool:
         """Whether an adapter is trained, and not all the weights."""
         return isinstance(self.model, PeftModel)
+
+    def adapt_every_tower(self) -> None:
+        """Replace a new adapter by one that covers a vision tower too, as version 0.1.0's did."""
+        if self.has_adapter and (config := self.model.active_peft_config).exclude_modules:
+            self.model = weights.add_lora(self.model.unload(), config.r, towers=True)
+            self._note_weights()
 
     def describe(self) -> dict[str, Any]:
         """What a run records of its model."""
@@ -206,6 +240,7 @@ class LanguageModel(nn.Module):
             "lora_rank": getattr(adapter, "r", 0),
             "device": str(self.model.device),
             "dtype": str(torch.bfloat16 if self._autocast else self.model.dtype),
+            "quantize": self._quantize,
             "shares_prefixes": self.shares_prefixes,
             "tree_tokens": self.tree_tokens,
             "context": asdict(self.chat.context),
@@ -265,9 +300,11 @@ class LanguageModel(nn.Module):
         if not frozen:
             return self._engine
         if self._origin != self.model.name_or_path:
-            base = folders.load(self._origin, self.model.dtype, self.model.device)[0]
+            base = folders.load(self._origin, self.model.dtype, self.model.device, self._quantize)[
+                0
+            ]
             if self.shares_prefixes:
-                enable_tree(base)
+                enable_tree(base, self.chat.max_tokens)
             return self._set_base(base.eval().requires_grad_(False))
         if version > 0:
             raise ActPRMError("training has overwritten the base model; call keep_base() before it")
@@ -279,6 +316,20 @@ class LanguageModel(nn.Module):
     def _check_length(self, length: int) -> None:
         if length > self.chat.max_tokens:
             raise ActPRMError(f"{length} tokens exceed the context of {self.chat.max_tokens}")
+        self.longest = max(self.longest, length)
+
+    def _parts(self, prompts: Sequence[Tokens], replies: Sequence[int]) -> list[list[int]]:
+        """Indices of the prompts, in parts that each fit one cache. Equal prompts stay together."""
+        lanes: dict[Tokens, list[int]] = {}
+        for index, prompt in enumerate(prompts):
+            lanes.setdefault(prompt, []).append(index)
+        length = max(len(p) + sum(replies[i] for i in members) for p, members in lanes.items())
+        if (size := self.memory.rows(length, len(lanes))) < len(lanes):
+            message = "the contexts do not fit in memory at once, so each turn reads them anew"
+            warnings.warn(f"{message}; {memory.CACHES}", ActPRMWarning, stacklevel=1)
+        members = list(lanes.values())
+        starts = range(0, len(members), size)
+        return [sorted(i for lane in members[at : at + size] for i in lane) for at in starts]
 
     def _count(self, spans: Sequence[Span], phase: str) -> TokenCount:
         for span in spans:
@@ -317,11 +368,13 @@ class LanguageModel(nn.Module):
             return []
         self._check_length(max(map(len, prompts)) + max_tokens)
         count = self.tokens["inference"]
-        decoding = self._pick(frozen=frozen).decode(prompts, count, cache)
-        with self._precision():
-            samples = sample(
-                decoding, seeds, max_tokens=max_tokens, stop=stop, sampling=sampling or Sampling()
-            )
+        engine, drawn = self._pick(frozen=frozen), dict[int, Sample]()
+        rule = {"max_tokens": max_tokens, "stop": stop, "sampling": sampling or Sampling()}
+        for part in self._parts(prompts, [max_tokens] * len(prompts)):
+            decoding = engine.decode([prompts[i] for i in part], count, cache)
+            with self._precision(), fused.casting_once():
+                drawn |= zip(part, sample(decoding, [seeds[i] for i in part], **rule), strict=True)  # type: ignore[arg-type]
+        samples = [drawn[index] for index in range(len(prompts))]
         count.unshared += sum(map(len, prompts)) + sum(len(s.tokens) - 1 for s in samples)
         return samples
 
@@ -333,11 +386,14 @@ class LanguageModel(nn.Module):
         """Each span's token log-probs, through the cache and without gradients."""
         if not spans:
             return []
-        engine = self._pick(frozen=frozen)
-        with self._precision():
-            features = engine.cached(spans, self._count(spans, "inference"), cache)
-            scores = score_spans(spans, [features], [engine])
-        return [score.log_probs for score in scores]
+        engine, count = self._pick(frozen=frozen), self._count(spans, "inference")
+        scores: dict[int, Scores] = {}
+        for part in self._parts([s.prompt for s in spans], [len(s.tokens) for s in spans]):
+            own = [spans[index] for index in part]
+            with self._precision():
+                found = score_spans(own, [engine.cached(own, count, cache)], [engine])
+            scores |= zip(part, found, strict=True)
+        return [scores[index].log_probs for index in range(len(spans))]
 
     def split(self, spans: Sequence[Span], *, extra: Sequence[int] = ()) -> list[list[int]]:
         """Indices of the spans, in microbatches of about ``tree_tokens`` that share the most.

@@ -60,7 +60,7 @@ def context_differences(chat: Chat, *, think: bool, stock: bool) -> list[str]:
     elif remembers:
         found.append(
             "training kept past thoughts in the context, so a client must send each reply's "
-            "reasoning_content back"
+            "reasoning_content back, which transformers serve removes"
         )
     if stock and (context.history is not None or context.observations is not None):
         found.append("training hid old turns or observations, and the stock template shows them")

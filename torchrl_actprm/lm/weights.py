@@ -1,6 +1,7 @@
 """Adapters, frozen copies of a model, and noticing that weights have changed."""
 
 import copy
+import re
 from collections.abc import Sequence
 
 import torch
@@ -13,13 +14,25 @@ from transformers.pytorch_utils import Conv1D
 from torchrl_actprm._errors import ActPRMError
 
 
-def add_lora(model: PreTrainedModel, lora: int | LoraConfig) -> PeftModel:
-    """A rank means that rank on every linear layer but the head, with alpha twice the rank."""
+def _other_towers(model: PreTrainedModel) -> str | None:
+    """A pattern for the modules outside the text decoder, if the model reads more than text."""
+    if model.config.get_text_config() is model.config:
+        return None
+    decoder = next(name for name, module in model.named_modules() if module is model.get_decoder())
+    return rf"(?!{re.escape(decoder)}\.).*"
+
+
+def add_lora(model: PreTrainedModel, lora: int | LoraConfig, *, towers: bool = False) -> PeftModel:
+    """A rank means that rank on the text decoder's linear layers, with alpha twice the rank.
+
+    With ``towers``, those of a vision or audio tower are adapted too.
+    """
     if isinstance(lora, int):
         lora = LoraConfig(
             r=lora,
             lora_alpha=2 * lora,
             target_modules="all-linear",
+            exclude_modules=None if towers else _other_towers(model),
             task_type="CAUSAL_LM",
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         )

@@ -25,7 +25,7 @@ from torchrl_actprm.settings import ActPRMSettings
 
 
 def load_frozen(name: str, student: LanguageModel) -> LanguageModel:
-    """A model that sees what the student sees, but for past thoughts, in the same precision."""
+    """A model that sees what the student sees, but for past thoughts, stored as it is."""
     limit = min(student.chat.max_tokens, folders.load_chat(name).max_tokens)
     halved = student.describe()["dtype"] == str(torch.bfloat16)
     return LanguageModel.from_pretrained(
@@ -34,6 +34,7 @@ def load_frozen(name: str, student: LanguageModel) -> LanguageModel:
         device=student.model.device,
         precision="bf16" if halved else "fp32",
         frozen=True,
+        quantize=student.describe()["quantize"],
     )
 
 

@@ -1,17 +1,19 @@
 """Checks that logs and settings fit the model, made before any work starts."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import cast
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
 from torchrl_actprm.data import Episode, WorkedExample, read_examples
+from torchrl_actprm.data.conversation import Conversation
 from torchrl_actprm.envs.replay import steps_of
 from torchrl_actprm.lm import Chat, LanguageModel
 from torchrl_actprm.lm.chat.fitting import FitCheck
+from torchrl_actprm.lm.memory import GIB
 from torchrl_actprm.modules import ThoughtSampler
-from torchrl_actprm.settings import ActPRMSettings, LogSettings, SFTSettings
+from torchrl_actprm.settings import ActPRMSettings, LogSettings, RLSettings, SFTSettings
 
 _NAMED = 10
 _TAGS = ("<think>", "<tool_call>")
@@ -105,6 +107,40 @@ def check_context(lm: LanguageModel, settings: ActPRMSettings) -> None:
             "with gamma above 0 a thought is credited for later actions, so it must stay in the "
             "context: keep thoughts and some history, or set gamma to 0"
         )
+
+
+def describe_memory(
+    lm: LanguageModel, settings: LogSettings | RLSettings, episodes: Sequence[Episode]
+) -> str:
+    """An estimate of a run's peak memory, with a warning if that is more than there is."""
+    budget, context = lm.memory, lm.chat.context
+    length, room = lm.chat.max_tokens, context.thought_tokens + context.action_tokens
+    if episodes:
+        longest = max(episodes, key=lambda e: sum(len(m.content or "") for m in e.messages))
+        before = longest.messages[: longest.step_indices[-1]]
+        state = lm.chat.visible(Conversation(before, tools=longest.tools))
+        length = min(length, lm.chat.length(state) + room)
+    contexts = rows = getattr(settings, "num_envs", 1) * getattr(settings, "rollouts", 1)
+    if context.history is not None:  # Steps then share little more than their task.
+        contexts = getattr(settings, "steps_per_update", getattr(settings, "minibatch_size", rows))
+    caches = 0 if isinstance(settings, SFTSettings) else 1
+    caches += isinstance(settings, ActPRMSettings) and settings.frozen_hindsight
+    needed = budget.peak(
+        length, rows=rows, contexts=contexts, caches=caches, tree_tokens=lm.tree_tokens
+    )
+    needed += 3 * sum(p.nbytes for p in lm.trainable_parameters())  # Gradients, and Adam's moments.
+    weights = sum(parameter.nbytes for parameter in lm.parameters())
+    text = (
+        f"At contexts of {length:,} tokens, this takes about {needed / GIB:.1f} GiB beside "
+        f"{weights / GIB:.1f} GiB of weights"
+    )
+    if episodes and budget.free is not None and needed > budget.free:
+        message = f"the run may not fit in the {budget.free / GIB:.1f} GiB that are free"
+        warnings.warn(
+            f"{message}; lower --max-tokens, or use --quantize", ActPRMWarning, stacklevel=2
+        )
+    on_gpu = budget.free is not None and lm.model.device.type == "cuda"
+    return text + (f", and {(budget.free or 0) / GIB:.1f} GiB are free." if on_gpu else ".")
 
 
 def check_template(lm: LanguageModel, *, think: bool, tools: bool) -> None:

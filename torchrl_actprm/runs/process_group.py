@@ -19,14 +19,17 @@ _PATIENCE = timedelta(hours=12)  # The others wait while the first validates.
 
 @dataclass(frozen=True)
 class ProcessGroup:
+    """``objects`` is a group that sends objects, such as a checkpoint, through host memory."""
+
     rank: int = 0
     world_size: int = 1
+    objects: Any = None
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in the order of the ranks."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.objects)
         return values
 
     def run_on_rank_zero(self, work: Callable[[], T]) -> T:
@@ -41,9 +44,10 @@ class ProcessGroup:
                 outcome = [error]
             except BaseException:
                 with suppress(RuntimeError):  # The others may have gone first.
-                    dist.broadcast_object_list([ActPRMError("the first rank has stopped")], src=0)
+                    stopped = [ActPRMError("the first rank has stopped")]
+                    dist.broadcast_object_list(stopped, 0, self.objects)
                 raise
-        dist.broadcast_object_list(outcome, src=0)
+        dist.broadcast_object_list(outcome, 0, self.objects)
         if isinstance(outcome[0], ActPRMError):
             raise outcome[0]
         return outcome[0]
@@ -90,8 +94,13 @@ def join_process_group(device: torch.device, *, distributed: bool) -> Iterator[P
         if device.type == "cuda":
             torch.cuda.set_device(device)
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    objects = None
     try:
-        yield ProcessGroup(dist.get_rank(), dist.get_world_size())
+        if dist.get_backend() != "gloo":  # NCCL would copy each object to the GPU.
+            objects = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        yield ProcessGroup(dist.get_rank(), dist.get_world_size(), objects)
     finally:
+        if objects is not None:
+            dist.destroy_process_group(objects)
         if own:
             dist.destroy_process_group()

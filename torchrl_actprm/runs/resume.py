@@ -16,6 +16,7 @@ from torchrl_actprm._errors import ActPRMError, ActPRMWarning
 from torchrl_actprm.data.files import RUN_LOCK, RUN_RECORD, PathLike, check_new_run, read_run_record
 from torchrl_actprm.data.values import Record
 from torchrl_actprm.lm import LanguageModel, weights
+from torchrl_actprm.lm.folders import is_adapter
 from torchrl_actprm.runs import checkpoints
 from torchrl_actprm.runs.folder import Run
 from torchrl_actprm.runs.state import TrainerState
@@ -72,6 +73,7 @@ def _identity(record: Record) -> Record:
     return (
         {"command": record["kind"], "ranks": record["ranks"]}
         | {"model": model["base"], "lora_rank": model["lora_rank"], "weights": record["weights"]}
+        | {"quantize": model.get("quantize", "none")}
         | model["context"]
         | record["data"]
         | {name: value for name, value in record["settings"].items() if name not in _FREE}
@@ -102,9 +104,12 @@ def stored_settings(out: Path) -> Record:
 
 
 def keep_forms(lm: LanguageModel, out: PathLike) -> LanguageModel:
-    """Give ``lm`` the forms of thought and call of the run in ``out``, if there is one."""
+    """Give ``lm`` the forms, and the adapted layers, of the run in ``out``, if there is one."""
     if (path := Path(out, RUN_RECORD)).is_file():
-        lm.chat.use_forms(read_run_record(path)["model"].get("forms_version", 1))
+        began = read_run_record(path)["model"]
+        lm.chat.use_forms(began.get("forms_version", 1))
+        if "forms_version" not in began and not (lm.folder and is_adapter(str(lm.folder))):
+            lm.adapt_every_tower()
     return lm
 
 
@@ -129,6 +134,9 @@ def _reopen(out: Path, record: Record) -> tuple[Run, checkpoints.State | None]:
         message = f"{out} was to end at update {before}, and now ends at {after}"
         warnings.warn(message, ActPRMWarning, stacklevel=2)
         run.note(first_planned_updates=planned)
+    if (dtype := run.record["model"]["dtype"]) != record["model"]["dtype"]:
+        message = f"{out} was trained in {dtype}, and goes on in {record['model']['dtype']}"
+        warnings.warn(message, ActPRMWarning, stacklevel=2)
     run.rewind(progress.update, progress.validated)
     changed = {key: record[key] for key in ("settings", "model", "notes")}
     run.note(resumes=resumes, finished=False, **changed)

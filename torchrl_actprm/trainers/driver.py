@@ -25,6 +25,7 @@ from torchrl_actprm.runs import budget, checkpoints
 from torchrl_actprm.runs.divergence import check_failure, check_validation
 from torchrl_actprm.runs.folder import Run
 from torchrl_actprm.runs.monitor import Metrics, RunMonitor, competes
+from torchrl_actprm.runs.preflight import describe_memory
 from torchrl_actprm.runs.process_group import ProcessGroup, join_process_group
 from torchrl_actprm.runs.resume import describe, differences, open_run_folder
 from torchrl_actprm.runs.samples import MetricsAndSamples, is_kept
@@ -317,6 +318,8 @@ def train(
         for other in process_group.gather(record):
             if difference := differences(record, other):
                 raise ActPRMError(f"the ranks were given different jobs: {difference}")
+        if progress and process_group.rank == 0:
+            note(describe_memory(spec.lm, spec.settings, spec.episodes))
         monitors = []
 
         def take() -> tuple[int, checkpoints.State | None, float]:

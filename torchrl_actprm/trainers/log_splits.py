@@ -10,7 +10,7 @@ from torchrl_actprm.data import Episode, read_examples, split_by_task
 from torchrl_actprm.data.formats.canonical import episode_record
 from torchrl_actprm.envs.replay import steps_of
 from torchrl_actprm.evaluation.diagnostics import Judge
-from torchrl_actprm.evaluation.validation import play_validation, validation_env
+from torchrl_actprm.evaluation.validation import live_rows, play_validation, validation_env
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import Agent
 from torchrl_actprm.relabeling.worked_examples import check_examples
@@ -33,7 +33,13 @@ class LogSplits:
         """Play the settings' env, if they name one."""
         if settings.env is None:
             return MetricsAndSamples()
-        env = validation_env(settings.env, settings, tools=self.record["tools"], trained=self.train)
+        env = validation_env(
+            settings.env,
+            settings,
+            tools=self.record["tools"],
+            trained=self.train,
+            rows=live_rows(lm),
+        )
         return play_validation(Agent(lm, think=think, temperature=EVAL_TEMPERATURE), env)
 
 

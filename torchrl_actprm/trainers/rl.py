@@ -20,7 +20,7 @@ from torchrl_actprm.envs import ConversationReward, get_objects, make_env
 from torchrl_actprm.envs.flags import faults, learnable
 from torchrl_actprm.envs.world import WorldEnv
 from torchrl_actprm.evaluation.metrics import rl_metrics
-from torchrl_actprm.evaluation.validation import LIVE_ROWS, play_validation
+from torchrl_actprm.evaluation.validation import live_rows, play_validation
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import Agent, Critic
 from torchrl_actprm.objectives import GroupAdvantage, PolicyLoss, TurnGAE, TurnVTrace
@@ -211,7 +211,7 @@ def train_rl(
 
     def validate(updates: int) -> MetricsAndSamples:
         count = settings.eval_episodes
-        rows = min(count, LIVE_ROWS)
+        rows = min(count, live_rows(lm))
         tasks = make(num_envs=rows, rollouts=1, split="validation", max_episodes=count, seed=0)
         found = play_validation(agent(temperature=EVAL_TEMPERATURE), tasks)
         if (

@@ -2,31 +2,81 @@
 
 The model sees one flat row of tokens with explicit positions. Through transformers' own registries,
 its mask builder hands each layer a route, which holds our plan and that layer's sliding window,
-and its attention follows the plan. Any other call of the model gets the usual SDPA.
+and its attention follows the plan. Any other call of the model gets its usual attention.
 """
 
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 IMPLEMENTATION = "actprm_tree"
+EAGER_IMPLEMENTATION = "actprm_tree_scores"  # For models whose attention SDPA cannot compute.
+# cuDNN's attention takes about half a second to plan each new shape.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_KEY_BUCKET = {"cpu": 1, "cuda": 256}
+# Given padded inputs, their lengths and a state a row, returns the outputs and the next states.
+Recurrence = Callable[[Sequence[Tensor], Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class UnsupportedAttentionError(Exception):
-    """The model's attention is more than a softmax over scaled dot products."""
+    """The model's attention is of a kind that the tree cannot follow."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """How one layer turns queries and keys into weights.
+
+    Args:
+        scale: of the dot products.
+        window: how many tokens it looks back, or 0 for all.
+        softcap: bounds the scores, as in Gemma 2.
+        sinks: a further score for each head, whose value is 0, as in gpt-oss.
+    """
+
+    scale: float | None
+    window: int
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, sinks: Any) -> Tensor:
+        """As SDPA. ``sinks`` are this kernel's, shaped like the scores of one key."""
+        if self.softcap is None and sinks is None:
+            return scaled_dot_product_attention(q, k, v, mask, scale=self.scale)
+        if torch.is_grad_enabled():  # Or every layer would keep all its scores.
+            return checkpoint(self._by_scores, q, k, v, mask, sinks, use_reentrant=False)
+        return self._by_scores(q, k, v, mask, sinks)
+
+    def _by_scores(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, sinks: Any) -> Tensor:
+        scores = q @ k.mT * (q.shape[-1] ** -0.5 if self.scale is None else self.scale)
+        if self.softcap is not None:
+            scores = torch.tanh(scores / self.softcap) * self.softcap
+        scores = scores.float() + mask
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.float().expand(*scores.shape[:-1], 1)], -1)
+        return scores.softmax(-1)[..., : k.shape[-2]].to(v.dtype) @ v
 
 
 class AttentionPlan(Protocol):
-    def attend(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> Tensor:
+        """``[heads, tokens, dim]`` in, ``[tokens, heads, dim]`` out."""
+
+    def scan(
+        self, name: Hashable, step: Recurrence, inputs: Sequence[Tensor], first: Tensor
     ) -> Tensor:
-        """``[heads, tokens, dim]`` in, ``[tokens, heads, dim]`` out. Window 0 is no window."""
+        """Run a recurrence along each token's ancestors, from the state ``first`` at a root."""
 
 
 @dataclass(frozen=True)
@@ -34,36 +84,60 @@ class _Route:
     plan: AttentionPlan
     window: int
 
+    def __getitem__(self, index: Any) -> "_Route":
+        """Gemma 4 slices its masks, even when it keeps all their rows."""
+        if not all(part in (slice(None), slice(0, None)) for part in index):
+            raise UnsupportedAttentionError("it takes its attention mask apart")
+        return self
 
-_plan: ContextVar[AttentionPlan | None] = ContextVar("plan", default=None)
+
+current_plan: ContextVar[AttentionPlan | None] = ContextVar("plan", default=None)
 
 
-def _mask(**kwargs: Any) -> Any:
-    plan = _plan.get()
+def _mask(usual: Callable[..., Any], **kwargs: Any) -> Any:
+    plan = current_plan.get()
     if plan is None:
-        return sdpa_mask(**kwargs)
+        # Gemma 4 checks by name whether it is SDPA that may leave the mask out.
+        return usual(**kwargs | {"allow_is_causal_skip": False})
     if kwargs.get("use_vmap"):
         raise UnsupportedAttentionError("it has an attention mask of its own")
     return _Route(plan, kwargs.get("local_size") or 0)
 
 
+def _eager(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return sys.modules[type(module).__module__].eager_attention_forward(module, *args, **kwargs)
+
+
 def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+    usual: Callable[..., Any],
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    if not isinstance(attention_mask, _Route):
-        if _plan.get() is not None:
+    if not isinstance(route := attention_mask, _Route):
+        if current_plan.get() is not None:
             raise UnsupportedAttentionError("it builds its own attention mask")
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
-    for name in ("softcap", "s_aux", "position_bias"):
-        if kwargs.get(name) is not None:
-            raise UnsupportedAttentionError(f"its attention uses {name}")
+        return usual(module, query, key, value, attention_mask, **kwargs)
+    if kwargs.get("position_bias") is not None:
+        raise UnsupportedAttentionError("its attention uses position_bias")
     q, k, v = (states[0].to(value.dtype) for states in (query, key, value))
-    route = attention_mask
-    return route.plan.attend(module, q, k, v, kwargs.get("scaling"), route.window)[None], None
+    kernel = Kernel(kwargs.get("scaling"), route.window, kwargs.get("softcap"), kwargs.get("s_aux"))
+    return route.plan.attend(module, q, k, v, kernel)[None], None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attention)
-AttentionMaskInterface.register(IMPLEMENTATION, _mask)
+AttentionInterface.register(IMPLEMENTATION, partial(_attention, sdpa_attention_forward))
+AttentionMaskInterface.register(IMPLEMENTATION, partial(_mask, sdpa_mask))
+AttentionInterface.register(EAGER_IMPLEMENTATION, partial(_attention, _eager))
+AttentionMaskInterface.register(EAGER_IMPLEMENTATION, partial(_mask, eager_mask))
+
+
+def bucketed(keys: int, device: torch.device) -> int:
+    """A number of keys, rounded up so that a GPU sees few and well-aligned shapes."""
+    size = _KEY_BUCKET.get(device.type, _KEY_BUCKET["cuda"])
+    return -(-keys // size) * size
 
 
 def additive_mask(visible: Tensor, like: Tensor) -> Tensor:
@@ -72,17 +146,25 @@ def additive_mask(visible: Tensor, like: Tensor) -> Tensor:
     return mask.masked_fill_(~visible.to(like.device), -torch.inf)
 
 
+@contextmanager
+def following(plan: AttentionPlan | None) -> Iterator[None]:
+    """Let the model's layers follow this plan, or none, and keep cuDNN's attention out."""
+    previous = current_plan.set(plan)
+    try:
+        with sdpa_kernel(_BACKENDS):
+            yield
+    finally:
+        current_plan.reset(previous)
+
+
 def run_planned(model: PreTrainedModel, plan: AttentionPlan, tokens: Any, positions: Any) -> Tensor:
     """The last hidden states of a flat row of tokens, as ``[tokens, hidden]``."""
     input_ids = torch.as_tensor(tokens, device=model.device)[None]
-    previous = _plan.set(plan)
-    try:
+    with following(plan):
         output = model.base_model(
             input_ids=input_ids,
             position_ids=torch.as_tensor(positions, device=model.device)[None],
             attention_mask=torch.ones_like(input_ids),
             use_cache=False,
         )
-    finally:
-        _plan.reset(previous)
     return output.last_hidden_state[0]

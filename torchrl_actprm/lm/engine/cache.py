@@ -2,9 +2,13 @@
 
 The cache holds exactly the sequences of the last call, so it needs no eviction and no episode ids:
 whatever a new call shares with them is reused, even if history was rewritten in between.
+
+A recurrent layer has one large state and not one a token. It is kept only where a later call is
+likely to branch off, and a call that branches elsewhere computes again from the last one before.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -12,12 +16,15 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from torchrl_actprm.data.reply import Tokens
-from torchrl_actprm.lm.engine.attention import run_planned
+from torchrl_actprm.lm.engine.attention import bucketed, run_planned
+from torchrl_actprm.lm.engine.chains import ROOT, RecurrentStates
 from torchrl_actprm.lm.engine.kv_buffers import CacheSlot, DecodeBatch, KVBuffers, TokenRequest
+from torchrl_actprm.lm.engine.static import StaticDecode
 from torchrl_actprm.lm.spans import TokenCount
 
-_ROOT = -1
+_NEAR_THE_END = 8  # A prompt ends in a few tokens that the next one may lack.
 _TOKENS_A_PASS = {"cpu": 512, "cuda": 4096}
+_STEPS_A_SHAPE = 32
 
 
 @dataclass
@@ -49,7 +56,11 @@ class Branch:
 class PrefixCache:
     """Keys, values and last hidden states under one set of weights."""
 
-    def __init__(self, model: PreTrainedModel, tokens: TokenCount) -> None:
+    def __init__(self, model: PreTrainedModel, tokens: TokenCount, *, recurrent: bool) -> None:
+        self._states = RecurrentStates() if recurrent else None
+        self._forks: set[int] = set()
+        self._static: StaticDecode | None = None
+        self._fixed: tuple[int, bool] | None = None
         self._model, self._count = model, tokens
         self._store = KVBuffers(model.device)
         self._ids = count()
@@ -58,6 +69,7 @@ class PrefixCache:
 
     def open(self, sequences: Sequence[tuple[Tokens, Tokens]]) -> list[Branch]:
         """Hold these prompts and continuations, and no others, computing only what is new."""
+        self._static = self._fixed = None
         old_children, old_lanes = self._children, self._lanes
         # Until the new states exist nothing counts as cached, in case this call is interrupted.
         self._children, self._lanes = {}, []
@@ -72,9 +84,13 @@ class PrefixCache:
                 path.append(node := children[edge])
             return path
 
-        lanes = {p: _Lane(walk(_ROOT, p), len(p)) for p in dict.fromkeys(p for p, _ in sequences)}
+        lanes = {p: _Lane(walk(ROOT, p), len(p)) for p in dict.fromkeys(p for p, _ in sequences)}
         cached = _places(old_lanes)
         _assign(list(lanes.values()), cached)
+        paths = [walk(lanes[prompt].nodes[-1], tokens) for prompt, tokens in sequences]
+        if self._states is not None:
+            trunks = [lanes[prompt].nodes for prompt, _ in sequences]
+            self._plan_states(self._states, trunks, paths, children, cached)
         held = {lane.index: lane.nodes for lane in old_lanes}
         requests: dict[int, TokenRequest] = {}
         sources, targets = [], []
@@ -83,9 +99,10 @@ class PrefixCache:
             node, before = lane.nodes[slot], held.get(lane.index, ())
             if node not in cached:
                 if node not in requests:
-                    requests[node] = TokenRequest(
-                        token, lane.index, min(slot + 1, lane.trunk), list(branch)
-                    )
+                    trunk = min(slot + 1, lane.trunk)
+                    above = branch[-2] if len(branch) > 1 else trunk - 1 if branch else slot - 1
+                    parent = lane.nodes[above] if above >= 0 else ROOT
+                    requests[node] = TokenRequest(token, lane.index, trunk, [*branch], node, parent)
                 requests[node].places.append((lane.index, slot))
             elif slot >= len(before) or before[slot] != node:
                 sources.append(cached[node])
@@ -95,16 +112,49 @@ class PrefixCache:
             for slot, token in enumerate(prompt):
                 need(lane, slot, token)
         branches = [Branch(lanes[prompt]) for prompt, _ in sequences]
-        for branch, (_, tokens) in zip(branches, sequences, strict=True):
-            path = walk(branch.lane.nodes[branch.lane.trunk - 1], tokens)
+        for branch, (_, tokens), path in zip(branches, sequences, paths, strict=True):
             for token, node in zip(tokens, path, strict=True):
                 if _grow(branch, node):
                     need(branch.lane, branch.slots[-1], token, branch.slots)
         self._reserve(list(lanes.values()))
         self._store.copy(sources, targets)
-        self._compute(list(requests.values()))
+        self._compute(list(requests.values()), self._forks)
         self._children, self._lanes = children, list(lanes.values())
         return branches
+
+    def _plan_states(
+        self,
+        states: RecurrentStates,
+        trunks: Sequence[list[int]],
+        branches: Sequence[list[int]],
+        children: dict[tuple[int, int], int],
+        cached: dict[int, CacheSlot],
+    ) -> None:
+        """Choose the nodes that keep a state, and take from ``cached`` those to compute again."""
+        forks = {node for node, ways in Counter(p for p, _ in children).items() if ways > 1}
+        earliest, stale = set(), set()
+        for trunk, branch in zip(trunks, branches, strict=True):
+            path = trunk + branch
+            forks |= {path[-1], trunk[-1], *trunk[-_NEAR_THE_END - 1 : -_NEAR_THE_END]}
+            known = next((at for at, node in enumerate(path) if node not in cached), len(path))
+            held = [at for at in range(known) if path[at] in states]
+            earliest |= {path[at] for at in held[:1]}
+            if known and (known < len(path) or not branch):  # A bare prompt will be extended.
+                forks.add(path[known - 1])
+                stale.update(path[held[-1] + 1 if held else 0 : known])
+            forks |= {path[at] for at in held[-1:]}
+        states.keep_only((forks | earliest | self._forks) & cached.keys() & set(children.values()))
+        self._forks = forks
+        for node in stale:
+            del cached[node]
+
+    def size_for(self, lanes: int, slots: int) -> int:
+        """The tokens for which the buffers would have room, once they hold this shape too."""
+        return max(lanes, self._store.shape[0]) * max(slots, self._store.shape[1])
+
+    def fix_shapes(self, width: int, *, graph: bool) -> None:
+        """Until the next ``open``, let every step have ``width`` rows a lane."""
+        self._fixed = width, graph
 
     def extend(self, branches: Sequence[Branch], tokens: Sequence[int]) -> None:
         """Add one token to each branch. Branches that still agree go on sharing."""
@@ -114,13 +164,30 @@ class PrefixCache:
         for branch, token in zip(branches, tokens, strict=True):
             lane = branch.lane
             edge = (lane.nodes[branch.tip[1]], token)
-            if _grow(branch, children.setdefault(edge, next(self._ids))):
-                requests.append(
-                    TokenRequest(token, lane.index, lane.trunk, branch.slots, [branch.tip])
-                )
-        self._reserve(lanes)
-        self._compute(requests)
+            if _grow(branch, node := children.setdefault(edge, next(self._ids))):
+                place = lane.index, lane.trunk, branch.slots
+                requests.append(TokenRequest(token, *place, node, edge[0], [branch.tip]))
+        if self._fixed is not None:
+            self._static_step(lanes, *self._fixed).run(requests)
+            self._count.computed += len(requests)
+        else:
+            self._reserve(lanes)
+            self._compute(requests, {request.node for request in requests})
+        if self._states is not None:
+            self._states.drop({request.parent for request in requests} - self._forks)
         self._children, self._lanes = children, lanes
+
+    def _static_step(self, lanes: Sequence[_Lane], width: int, graph: bool) -> StaticDecode:
+        slots = max(len(lane.nodes) for lane in lanes) + 1  # One is for the dummies.
+        if self._static is None or self._static.reach < slots:
+            count = max(lane.index for lane in lanes) + 1
+            reach = bucketed(slots + _STEPS_A_SHAPE * width, self._store.device)
+            self._static = None  # Its graph would hold memory meanwhile.
+            self._store.reserve(count, reach)
+            self._static = StaticDecode(
+                self._model, self._store, (count, width, reach), graph=graph
+            )
+        return self._static
 
     def hidden(self, places: Sequence[CacheSlot]) -> Tensor:
         """The last hidden states at these places, as ``[places, hidden]``."""
@@ -130,7 +197,7 @@ class PrefixCache:
         self, names: Sequence[int], parents: Sequence[int], tokens: Sequence[int]
     ) -> list[CacheSlot | None]:
         """Where the nodes of another tree are held, if they are. Parents come first, or are -1."""
-        own: dict[int, int | None] = {-1: _ROOT}
+        own: dict[int, int | None] = {-1: ROOT}
         for name, parent, token in zip(names, parents, tokens, strict=True):
             node = own[parent]
             own[name] = None if node is None else self._children.get((node, token))
@@ -146,16 +213,16 @@ class PrefixCache:
         slots = max(len(lane.nodes) for lane in lanes)
         self._store.reserve(max(lane.index for lane in lanes) + 1, slots)
 
-    def _compute(self, requests: Sequence[TokenRequest]) -> None:
+    def _compute(self, requests: Sequence[TokenRequest], forks: Collection[int]) -> None:
         """Parents come before their children, so the requests can be batched in any sizes."""
         size = _TOKENS_A_PASS.get(self._store.device.type, _TOKENS_A_PASS["cuda"])
         for start in range(0, len(requests), size):
             part = requests[start : start + size]
             step = DecodeBatch(self._store, part)
-            tokens, positions = (
-                [request.token for request in part],
-                [request.position for request in part],
-            )
+            if self._states is not None:
+                later = {request.parent for request in requests[start + size :]}
+                step.carry_states(self._states, {*forks, *later & {r.node for r in part}})
+            tokens, positions = zip(*((r.token, r.position) for r in part), strict=True)
             step.store("hidden", run_planned(self._model, step, tokens, positions)[:, None])
         self._count.computed += len(requests)
 

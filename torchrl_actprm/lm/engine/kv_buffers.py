@@ -4,19 +4,20 @@ Each layer has one ``[lanes, heads, slots, dim]`` buffer of keys and one of valu
 prompt and then all of its branches, so lanes attend in a batch and a branch is only a mask.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 
-from torchrl_actprm.lm.engine.attention import additive_mask
+from torchrl_actprm.lm.engine.attention import Kernel, Recurrence, additive_mask, bucketed
+from torchrl_actprm.lm.engine.chains import Chains, RecurrentStates
 
 CacheSlot = tuple[int, int]  # A lane and a slot.
 _QUERY_BLOCK = 256
+_MOST_SPARE = 256  # Slots.
 # What one more attention call costs, in pairs of a query and a key.
 _CALL_COST = {"cpu": 1_500, "cuda": 200_000}
 
@@ -32,6 +33,8 @@ class TokenRequest:
     lane: int
     trunk: int
     branch: Sequence[int]
+    node: int
+    parent: int
     places: list[CacheSlot] = field(default_factory=list)
 
     @property
@@ -42,6 +45,13 @@ class TokenRequest:
     def reach(self) -> int:
         return max(self.trunk, max(self.branch, default=0) + 1)
 
+    def mark_visible(self, slots: np.ndarray, window: int) -> None:
+        first = max(0, self.position + 1 - window) if window else 0
+        slots[0] = False
+        slots[first : self.trunk] = True
+        if self.branch:
+            slots[self.branch[max(0, first - self.trunk) :]] = True
+
 
 class KVBuffers:
     """Growing buffers, allocated when first written, since their shapes differ by layer."""
@@ -49,20 +59,21 @@ class KVBuffers:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.buffers: dict[Hashable, Tensor] = {}
-        self._shape = (0, 0)
+        self.shape = (0, 0)
 
     def reserve(self, lanes: int, slots: int) -> None:
-        old_lanes, old_slots = self._shape
-        slots = old_slots if slots <= old_slots else -(-(slots + slots // 8) // 64) * 64
-        self._shape = (max(lanes, old_lanes), slots)
-        if self._shape != (old_lanes, old_slots):
+        old_lanes, old_slots = self.shape
+        if slots > old_slots:
+            slots = bucketed(-(-(slots + min(slots // 8, _MOST_SPARE)) // 64) * 64, self.device)
+        self.shape = (max(lanes, old_lanes), max(slots, old_slots))
+        if self.shape != (old_lanes, old_slots):
             for name, old in self.buffers.items():
                 self.buffers[name] = self._allocate(old, old.shape[1], old.shape[3])
                 self.buffers[name][:old_lanes, :, :old_slots] = old
 
     def _allocate(self, like: Tensor, heads: int, dim: int) -> Tensor:
         # Zeros, because masking a stray NaN would not hide it.
-        return like.new_zeros(self._shape[0], heads, self._shape[1], dim)
+        return like.new_zeros(self.shape[0], heads, self.shape[1], dim)
 
     def index(self, places: Sequence[CacheSlot]) -> tuple[Tensor, slice, Tensor]:
         lanes, slots = torch.tensor(places, device=self.device).unbind(1)
@@ -121,6 +132,17 @@ def _blocks(requests: Sequence[TokenRequest], call_cost: int) -> list[_Block]:
     return blocks
 
 
+def attend_by_lane(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, kernel: Kernel) -> Tensor:
+    """Queries of ``[heads, lanes, width, dim]`` in, and ``[lanes * width, heads, dim]`` out."""
+    heads, lanes, width, _ = q.shape
+    # The query heads that share a key head line up as further queries of it.
+    lined_up = keys.shape[1], heads // keys.shape[1] * width
+    sinks = kernel.sinks
+    sinks = sinks if sinks is None else sinks[:, None].expand(-1, width).reshape(*lined_up, 1)
+    output = kernel(q.transpose(0, 1).reshape(lanes, *lined_up, -1), keys, values, mask, sinks)
+    return output.reshape(lanes, heads, width, -1).transpose(1, 2).flatten(0, 1)
+
+
 class DecodeBatch:
     """One forward pass: stores the requests' keys and values, and attends over their lanes."""
 
@@ -131,6 +153,8 @@ class DecodeBatch:
         sources = [index for index, request in enumerate(requests) for _ in request.places]
         self._sources = torch.tensor(sources, device=device)
         self._blocks = _blocks(requests, _CALL_COST.get(device.type, _CALL_COST["cuda"]))
+        for block in self._blocks:
+            block.reach = bucketed(block.reach, device)
         self._masks: dict[tuple[int, int], list[Tensor]] = {}
         self._queries: list[Tensor] = []
         outputs, offset = np.empty(len(requests), dtype=np.int64), 0
@@ -144,6 +168,24 @@ class DecodeBatch:
             offset += grid.size
         self._outputs = torch.from_numpy(outputs).to(device)
 
+    def carry_states(self, states: RecurrentStates, wanted: Collection[int]) -> None:
+        """For a model with recurrent layers: go on from ``states``, and add the ``wanted`` ones."""
+        nodes, parents = zip(*((r.node, r.parent) for r in self._requests), strict=True)
+        self._chains = Chains(nodes, parents, wanted, device := self._lanes.device)
+        states.add(self._chains.kept)
+        rows = (states.rows(each) for each in (self._chains.sources, self._chains.kept))
+        self._read, self._written = (
+            torch.tensor(r, dtype=torch.int64, device=device) for r in rows
+        )
+        self._states = states
+
+    def scan(
+        self, name: Hashable, step: Recurrence, inputs: Sequence[Tensor], first: Tensor
+    ) -> Tensor:
+        outputs, kept = self._chains.scan(step, inputs, first, self._states.read(name, self._read))
+        self._states.write(name, self._written, kept)
+        return outputs
+
     def store(self, name: Hashable, values: Tensor) -> Tensor:
         """Write ``[requests, heads, dim]`` values to their places, and return the buffer."""
         return self._lanes.write(name, self._targets, values.index_select(0, self._sources))
@@ -154,31 +196,18 @@ class DecodeBatch:
         visible[..., 0] = True  # Padding must see something, or its softmax is NaN.
         for lane, row in block.rows.items():
             for line, index in zip(visible[lane - lanes.start], row, strict=False):
-                request = self._requests[index]
-                first = max(0, request.position + 1 - window) if window else 0
-                line[0] = False
-                line[first : request.trunk] = True
-                if request.branch:
-                    line[request.branch[max(0, first - request.trunk) :]] = True
+                self._requests[index].mark_visible(line, window)
         return additive_mask(torch.from_numpy(visible), like).repeat(1, groups, 1)[:, None]
 
-    def attend(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int
-    ) -> Tensor:
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> Tensor:
         keys = self.store((layer, "keys"), k.transpose(0, 1))
         values = self.store((layer, "values"), v.transpose(0, 1))
-        heads, groups = q.shape[0], q.shape[0] // k.shape[0]
+        window, groups = kernel.window, len(q) // len(k)
         if (window, groups) not in self._masks:
             self._masks[window, groups] = [self._mask(b, window, groups, q) for b in self._blocks]
         outputs = []
         masks = self._masks[window, groups]
         for block, grid, mask in zip(self._blocks, self._queries, masks, strict=True):
-            count, width = grid.shape
-            # The query heads that share a key head line up as further queries of it.
-            query = q[:, grid].transpose(0, 1).reshape(count, k.shape[0], groups * width, -1)
             seen = (block.lanes, slice(None), slice(block.reach))
-            output = scaled_dot_product_attention(
-                query, keys[seen], values[seen], mask, scale=scale
-            )
-            outputs.append(output.reshape(count, heads, width, -1).transpose(1, 2).flatten(0, 1))
+            outputs.append(attend_by_lane(q[:, grid], keys[seen], values[seen], mask, kernel))
         return torch.cat(outputs).index_select(0, self._outputs)

@@ -1,9 +1,11 @@
-"""Linear layers through oneDNN, on x86 CPUs.
+"""Linear layers through oneDNN, on x86 CPUs with AVX-512.
 
 Torch multiplies fp32 matrices with MKL, but also ships oneDNN, which is the faster of the two on
-AMD's processors. Only rounding differs. ``torch.backends.mkldnn.enabled = False`` turns it off.
+those of AMD's processors, and the slower on older ones. Only rounding differs.
+``torch.backends.mkldnn.enabled = False`` turns it off.
 """
 
+from functools import cache
 from typing import Any, cast
 
 import torch
@@ -13,9 +15,14 @@ from torch.autograd.function import once_differentiable
 _SMALLEST = 2**16  # For fewer weights, the call costs more than it saves.
 
 
-def available() -> bool:
+@cache
+def _pays() -> bool:
     built = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return built and bool(torch.backends.mkldnn.enabled)
+    return built and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def available() -> bool:
+    return _pays() and bool(torch.backends.mkldnn.enabled)
 
 
 def _served(tensor: Tensor) -> bool:
@@ -64,5 +71,5 @@ def lay_out_frozen(model: nn.Module) -> None:
     """Store frozen weights by column, in place. A decoding step then reads them in order."""
     for module in model.modules():
         frozen = isinstance(module, OneDNNLinear) and not module.weight.requires_grad
-        if frozen and _served(weight := cast(Tensor, module.weight)):
+        if frozen and (weight := cast(Tensor, module.weight)).is_cpu and weight.itemsize == 4:
             weight.data = weight.data.T.contiguous().T

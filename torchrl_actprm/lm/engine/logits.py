@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
-from torchrl_actprm.lm.engine.engines import Engine, Features
+from torchrl_actprm.lm.engine.base import Engine, Features
 from torchrl_actprm.lm.spans import Sampling, Scores, Span
 
 Head = Callable[[Tensor], Tensor]

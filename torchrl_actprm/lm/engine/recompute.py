@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from torchrl_actprm.lm.engine.attention import current_plan, following
+
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
@@ -25,6 +27,16 @@ def _after_trimming(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     return forward(*args, **kwargs)
 
 
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    plan = current_plan.get()
+
+    def planned(*args: Any, **kwargs: Any) -> Any:
+        with following(plan):  # The backward pass runs it again, outside the model's call.
+            return forward(*args, **kwargs)
+
+    return checkpoint(planned, *args, use_reentrant=False, **kwargs)
+
+
 @contextmanager
 def recomputing(model: PreTrainedModel, enabled: bool) -> Iterator[None]:
     """The stock switch needs training mode, which would bring dropout with it."""
@@ -33,7 +45,7 @@ def recomputing(model: PreTrainedModel, enabled: bool) -> Iterator[None]:
         forward = layer.forward
         if model.device.type == "cpu":
             forward = partial(_after_trimming, forward)
-        layer.forward = partial(checkpoint, forward, use_reentrant=False)
+        layer.forward = partial(_checkpointed, forward)
     try:
         yield
     finally:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from torchrl_actprm.lm.engine.engines import Decoding
+from torchrl_actprm.lm.engine.base import Decoding
 from torchrl_actprm.lm.engine.logits import draw, log_distribution
 from torchrl_actprm.lm.spans import Sample, Sampling
 

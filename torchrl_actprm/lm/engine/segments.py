@@ -4,12 +4,14 @@ The keys, values and last hidden states that later segments read are held in a `
 Segments run last to first, each forward and backward once. A segment adds to the shared gradients
 of the nodes that it read, and then backpropagates those of its own nodes, which are complete by
 then. The gradient equals that of a single pass. Only the shared nodes are computed twice, and not
-even those if the sampler's cache has them.
+even those if the sampler's cache has them. A recurrent layer's state is shared in the same way, but
+only after the nodes whose children lie in a later segment.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -17,11 +19,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
-from torchrl_actprm.lm.engine.attention import additive_mask, run_planned
+from torchrl_actprm.lm import memory
+from torchrl_actprm.lm.engine.attention import (
+    Kernel,
+    Recurrence,
+    additive_mask,
+    bucketed,
+    run_planned,
+)
 from torchrl_actprm.lm.engine.cache import PrefixCache
+from torchrl_actprm.lm.engine.chains import Chains
 from torchrl_actprm.lm.engine.tree import PackedTree
 
 _BLOCK = {"cpu": 128, "cuda": 1024}
@@ -35,15 +45,17 @@ class _SharedKV:
         self.states: dict[Hashable, Tensor] = {}
         self.gradients: dict[Hashable, Tensor] = {}
 
+    def make_room_for_gradients(self) -> None:
+        for name, states in self.states.items():
+            dtype = torch.promote_types(states.dtype, torch.float32)
+            self.gradients[name] = torch.zeros_like(states, dtype=dtype)
+
     def write(self, name: Hashable, slots: Tensor, states: Tensor) -> None:
         if name not in self.states:
             self.states[name] = states.new_empty(len(states), len(self.nodes), states.shape[2])
         self.states[name][:, slots] = states
 
     def add_gradient(self, name: Hashable, slots: Tensor, gradient: Tensor) -> None:
-        if name not in self.gradients:
-            dtype = torch.promote_types(gradient.dtype, torch.float32)
-            self.gradients[name] = torch.zeros_like(self.states[name], dtype=dtype)
         self.gradients[name].index_add_(1, slots, gradient.to(self.gradients[name].dtype))
 
 
@@ -74,11 +86,14 @@ class _Gather(torch.autograd.Function):
         of_shared, own = gradient.split([len(gather_index.slots), len(gather_index.own)], 1)
         if len(gather_index.slots):
             gather_index.shared.add_gradient(name, gather_index.slots, of_shared)
-        return gradient.new_zeros(shape).index_copy_(1, gather_index.own, own), None, None
+        return gradient.new_zeros(shape).index_add_(1, gather_index.own, own), None, None
 
 
 class Segment:
-    """One forward pass over some of a tree's nodes, whose other ancestors are in ``shared``."""
+    """One forward pass over some of a tree's nodes, whose other ancestors are in ``shared``.
+
+    ``forks`` has the recurrent states after the nodes at which segments meet.
+    """
 
     def __init__(
         self,
@@ -86,7 +101,9 @@ class Segment:
         tree: PackedTree,
         nodes: np.ndarray,
         shared: _SharedKV | None = None,
+        forks: _SharedKV | None = None,
     ) -> None:
+        self._forks = _SharedKV(nodes[:0]) if forks is None else forks
         self._model, self._tree, self._nodes = model, tree, nodes
         self._shared = _SharedKV(nodes[:0]) if shared is None else shared
         _, own, slots = np.intersect1d(nodes, self._shared.nodes, return_indices=True)
@@ -110,21 +127,52 @@ class Segment:
     def _block(self, queries: np.ndarray, window: int, like: Tensor) -> tuple[_GatherIndex, Tensor]:
         keys, visible = self._tree.visible(queries, window)
         gather_index, order = self._gather_index(keys)
-        return gather_index, additive_mask(torch.from_numpy(np.take(visible, order, 1)), like)
+        visible = np.take(visible, order, 1)
+        if padding := bucketed(len(keys), like.device) - len(keys):
+            gather_index = replace(gather_index, own=pad(gather_index.own, (0, padding)))
+            visible = np.pad(visible, ((0, 0), (0, padding)))
+        return gather_index, additive_mask(torch.from_numpy(visible), like)
+
+    def _exchange(self, shared: _SharedKV, name: Hashable, slots: Tensor, states: Tensor) -> None:
+        """Without a graph, store these shared states. With one, take their gradient so far."""
+        if not torch.is_grad_enabled():
+            shared.write(name, slots, states)
+        elif states.requires_grad:
+            gradient = shared.gradients[name].index_select(1, slots).to(states.dtype)
+            self._pending_gradients.append((states, gradient))
 
     def _settle(self, name: Hashable, states: Tensor) -> None:
-        """Without a graph, store the shared states. With one, take their gradient so far."""
-        if not len(self._slots):
-            return
-        if not torch.is_grad_enabled():
-            self._shared.write(name, self._slots, states.index_select(1, self._shared_nodes))
-        elif states.requires_grad and name in self._shared.gradients:
-            gradient = self._shared.gradients[name].index_select(1, self._slots).to(states.dtype)
-            self._pending_gradients.append((states.index_select(1, self._shared_nodes), gradient))
+        if len(self._slots):
+            own = states.index_select(1, self._shared_nodes)
+            self._exchange(self._shared, name, self._slots, own)
 
-    def attend(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int
+    @cached_property
+    def _chains(self) -> tuple[Chains, Tensor, Tensor]:
+        """With the slots in ``forks`` of the states that they read, and of those they keep."""
+        nodes, forks = self._nodes, self._forks.nodes
+        parents = self._tree.parents[nodes].tolist()
+        chains = Chains(nodes.tolist(), parents, set(forks.tolist()), self._model.device)
+        read, kept = (
+            self._tensor(np.searchsorted(forks, n)) for n in (chains.sources, chains.kept)
+        )
+        return chains, read, kept
+
+    def scan(
+        self, name: Hashable, step: Recurrence, inputs: Sequence[Tensor], first: Tensor
     ) -> Tensor:
+        (chains, read, slots), sources = self._chains, None
+        if len(read):
+            flat = self._forks.states[name].index_select(1, read)
+            if torch.is_grad_enabled():
+                flat.requires_grad_().register_hook(partial(self._forks.add_gradient, name, read))
+            sources = flat.view(-1, *first.shape)
+        outputs, kept = chains.scan(step, inputs, first, sources)
+        if len(slots):
+            self._exchange(self._forks, name, slots, kept.reshape(1, len(slots), -1))
+        return outputs
+
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> Tensor:
+        window = kernel.window
         if window not in self._blocks:
             starts = range(0, len(self._nodes), self._size)
             blocks = (self._nodes[start : start + self._size] for start in starts)
@@ -135,7 +183,7 @@ class Segment:
         # Key heads become the batch, so that grouped queries share them without a copy.
         queries = q.unflatten(0, (len(k), -1)).split(self._size, dim=2)
         outputs = [
-            _attention(query, sources, gather_index, mask, scale).permute(2, 0, 1, 3)
+            _attention(query, sources, gather_index, mask, kernel).permute(2, 0, 1, 3)
             for query, (gather_index, mask) in zip(queries, self._blocks[window], strict=True)
         ]
         return torch.cat(outputs).flatten(1, 2)
@@ -166,8 +214,10 @@ def _attention(
     sources: dict[Any, Tensor],
     gather_index: _GatherIndex,
     mask: Tensor,
-    scale: float | None,
+    kernel: Kernel,
 ) -> Tensor:
+    sinks = None if kernel.sinks is None else kernel.sinks.view(*query.shape[:2], 1, 1)
+
     def spread(states: Tensor) -> Tensor:
         return states[:, None].expand(-1, query.shape[1], -1, -1)
 
@@ -176,7 +226,7 @@ def _attention(
     }
     key, value = read.values()
     if not (len(gather_index.slots) and torch.is_grad_enabled()):
-        return scaled_dot_product_attention(query, key, value, mask, scale=scale)
+        return kernel(query, key, value, mask, sinks)
     # Each block of each layer would keep a copy of the long past. The backward pass reads it anew.
     names = {id(states): name for name, states in read.items()}
     own = {name: states.detach() for name, states in sources.items()}
@@ -192,7 +242,7 @@ def _attention(
         )
 
     with saved_tensors_hooks(pack, unpack):
-        return scaled_dot_product_attention(query, key, value, mask, scale=scale)
+        return kernel(query, key, value, mask, sinks)
 
 
 def _shared_nodes(tree: PackedTree, cuts: Sequence[int], read: Sequence[int] = ()) -> np.ndarray:
@@ -201,14 +251,19 @@ def _shared_nodes(tree: PackedTree, cuts: Sequence[int], read: Sequence[int] = (
     return tree.with_ancestors(wanted[wanted >= 0])
 
 
+def _forks(tree: PackedTree, passes: Sequence[np.ndarray]) -> _SharedKV:
+    """For the nodes that have a child in another pass."""
+    parents = np.concatenate([np.setdiff1d(tree.parents[nodes], nodes) for nodes in passes])
+    return _SharedKV(np.unique(parents[parents >= 0]))
+
+
 @torch.no_grad()
 def hidden_states(model: PreTrainedModel, tree: PackedTree, budget: int) -> Tensor:
     """The last hidden state of every node."""
     cuts = tree.cuts(budget)
     shared = _SharedKV(_shared_nodes(tree, cuts))
-    return torch.cat(
-        [Segment(model, tree, np.arange(*s), shared).forward() for s in pairwise(cuts)]
-    )
+    forks = _forks(tree, passes := [np.arange(*ends) for ends in pairwise(cuts)])
+    return torch.cat([Segment(model, tree, nodes, shared, forks).forward() for nodes in passes])
 
 
 class SegmentedBackward:
@@ -236,6 +291,7 @@ class SegmentedBackward:
         self._shared = _SharedKV(_shared_nodes(tree, cuts, np.concatenate(earlier).tolist()))
         self._missing = np.ones(len(self._shared.nodes), dtype=bool)
 
+    @memory.advising(memory.SHARED)
     def borrow(self, cache: PrefixCache) -> None:
         """Copy the shared states that a cache of the same weights holds already."""
         tree, nodes = self._tree, self._shared.nodes
@@ -254,12 +310,17 @@ class SegmentedBackward:
     ) -> Iterator[tuple[list[int], Segment]]:
         """Each segment after its forward pass, with its losses. Call ``backward`` on every one."""
         missing = self._shared.nodes[self._missing]
-        for start in range(0, len(missing), self._budget):
-            nodes = missing[start : start + self._budget]
-            with torch.no_grad(), precision():
-                Segment(self._model, self._tree, nodes, self._shared).forward()
-        for index, ends in reversed(list(enumerate(pairwise(self._cuts)))):
-            segment = Segment(self._model, self._tree, np.arange(*ends), self._shared)
+        starts = range(0, len(missing), self._budget)
+        ahead = [missing[start : start + self._budget] for start in starts]
+        passes = [np.arange(*ends) for ends in pairwise(self._cuts)]
+        forks = _forks(self._tree, ahead + passes)
+        with memory.advising(memory.SHARED), torch.no_grad(), precision():
+            for nodes in ahead:
+                Segment(self._model, self._tree, nodes, self._shared, forks).forward()
+            self._shared.make_room_for_gradients()
+            forks.make_room_for_gradients()
+        for index, nodes in reversed(list(enumerate(passes))):
+            segment = Segment(self._model, self._tree, nodes, self._shared, forks)
             with precision():
                 segment.forward()
             yield np.flatnonzero(self._loss_segments == index).tolist(), segment

@@ -6,12 +6,18 @@ import torch
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from torchrl_actprm.lm.engine.attention import IMPLEMENTATION, UnsupportedAttentionError
-from torchrl_actprm.lm.engine.engines import Engine, PlainEngine, TreeEngine
+from torchrl_actprm.lm.engine.attention import (
+    EAGER_IMPLEMENTATION,
+    IMPLEMENTATION,
+    UnsupportedAttentionError,
+)
+from torchrl_actprm.lm.engine.base import Engine
 from torchrl_actprm.lm.engine.linear import use_onednn
+from torchrl_actprm.lm.engine.plain import PlainEngine, rope_switch
+from torchrl_actprm.lm.engine.recurrent import LAYER_TYPES, follow_plans, recurrent_layers
+from torchrl_actprm.lm.engine.tree_engine import TreeEngine
 from torchrl_actprm.lm.spans import Span, TokenCount
 
-_LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 _HALF = (torch.bfloat16, torch.float16)
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 1e-1
 
@@ -27,22 +33,28 @@ class _InFloat32(TorchFunctionMode):
         return func(*map(widened, args), **{k: widened(v) for k, v in (kwargs or {}).items()})
 
 
-def _config_obstacle(model: PreTrainedModel) -> str | None:
+def _config_obstacle(model: PreTrainedModel, max_tokens: int) -> str | None:
     config = model.config.get_text_config()
-    layers = set(getattr(config, "layer_types", None) or ())
-    if others := layers - {"full_attention", "sliding_attention"}:
+    layers = list(getattr(config, "layer_types", None) or ())
+    known = {"full_attention", "sliding_attention"}
+    if forked := len(recurrent_layers(model)):
+        known |= LAYER_TYPES if forked == sum(kind in LAYER_TYPES for kind in layers) else set()
+    if others := set(layers) - known:
         return f"it has layers of type {', '.join(sorted(others))}"
-    if getattr(model, "_is_stateful", False):
+    if getattr(model, "_is_stateful", False) and not forked:
         return "it has recurrent layers"
-    if getattr(config, "attn_logit_softcapping", None) is not None:
-        return "it caps its attention scores"
-    if not (model.is_backend_compatible() and model._supports_sdpa):
+    if not (forked or model.is_backend_compatible()):
         return "its attention cannot be replaced"
-    rope = getattr(config, "rope_parameters", None) or {}
-    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        if parameters.get("rope_type") in _LENGTH_DEPENDENT_ROPE:
-            return "its position encoding depends on the sequence's length"
+    if (switch := rope_switch(model)) is not None and switch < max_tokens:
+        return f"its position encoding changes past {switch} tokens, which --max-tokens could avoid"
     return None
+
+
+def _use_attention(model: PreTrainedModel, name: str) -> None:
+    """For the text alone. A vision tower keeps its own."""
+    config = model.config
+    text = [key for key in config.sub_configs if getattr(config, key) is config.get_text_config()]
+    model.set_attn_implementation(dict.fromkeys(text, name) or name)
 
 
 @torch.no_grad()
@@ -71,14 +83,19 @@ def _trial_obstacle(model: PreTrainedModel) -> str | None:
     return None if error_share <= _TOLERANCE else f"a trial was off by {error_share:.2%}"
 
 
-def enable_tree(model: PreTrainedModel) -> str | None:
-    """Switch ``model`` to tree attention, or leave it as it is and return the reason."""
-    if (obstacle := _config_obstacle(model)) is not None:
+def enable_tree(model: PreTrainedModel, max_tokens: int) -> str | None:
+    """Switch ``model`` to tree attention, or leave it as it was and return the reason."""
+    if (obstacle := _config_obstacle(model, max_tokens)) is not None:
         return obstacle
-    own = model.config._attn_implementation
-    model.set_attn_implementation(IMPLEMENTATION)
-    if (obstacle := _trial_obstacle(model)) is not None:
-        model.set_attn_implementation(own)
+    config = model.config.get_text_config()
+    own, caps = config._attn_implementation, getattr(config, "attn_logit_softcapping", None)
+    _use_attention(
+        model, EAGER_IMPLEMENTATION if caps or not model._supports_sdpa else IMPLEMENTATION
+    )
+    follow_plans(model)
+    # A model on the meta device has shapes, but no numbers to compare.
+    if model.device.type != "meta" and (obstacle := _trial_obstacle(model)) is not None:
+        _use_attention(model, own)
     else:
         use_onednn(model)
     return obstacle

@@ -39,6 +39,26 @@ def split(sequences: Sequence[Tokens], budget: int, extra: Sequence[int] = ()) -
     return groups
 
 
+def split_groups(groups: Sequence[Sequence[Tokens]], limit: int | None) -> list[list[int]]:
+    """Indices of whole groups, in parts whose trees have at most ``limit`` tokens, or one context.
+
+    A group joins a full part if it adds little to it, as the next turn of an episode does.
+    """
+    if limit is None or sum(len(sequence) for group in groups for sequence in group) <= limit:
+        return [list(range(len(groups)))]
+    parts: list[list[int]] = []
+    size, last = 0, ()  # type: tuple[int, Tokens]
+    for index in sorted(range(len(groups)), key=lambda i: min(groups[i], default=())):
+        longest = max(groups[index], key=len, default=())
+        new = len(longest) - common_length(last, longest)
+        if not parts or (size + new > limit and 4 * new > len(longest)) or size > 2 * limit:
+            parts.append([])
+            size, new = 0, len(longest)
+        parts[-1].append(index)
+        size, last = size + new, longest
+    return [sorted(part) for part in parts]
+
+
 class PackedTree:
     """The distinct prefixes of some sequences.
 

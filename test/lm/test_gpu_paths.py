@@ -1,0 +1,155 @@
+"""What a GPU would run, on the CPU: static steps, their replay, buckets and memory budgets."""
+
+from dataclasses import replace
+from importlib import import_module
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+import small_runs
+import tiny
+from oracles import check_packed, check_swept, forests
+from torchrl_actprm import ActPRMWarning
+from torchrl_actprm.data import write_logs
+from torchrl_actprm.evaluation.validation import live_rows
+from torchrl_actprm.lm import LanguageModel, Span, memory
+from torchrl_actprm.lm.engine import attention, cache, fused, segments, static, tree_engine
+from torchrl_actprm.trainers import Run
+
+
+class Recording(TorchDispatchMode):
+    """As a CUDA graph does, it repeats operations on the same memory, and runs no Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert func is not torch.ops.aten._local_scalar_dense.default, "a graph cannot read a value"
+        self.calls.append((func, args, kwargs or {}, output := func(*args, **kwargs or {})))
+        return output
+
+    def replay(self):
+        self.fresh = {}
+        for func, args, kwargs, output in self.calls:
+            args, kwargs = tree_map(lambda x: self.fresh.get(id(x), x), (args, kwargs))
+            self.fresh |= zip(
+                map(id, tree_leaves(output)), tree_leaves(func(*args, **kwargs)), strict=True
+            )
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gemma3", "gemma2"])
+def test_replayed_static_steps_sample_as_dynamic_ones_do(kind, monkeypatch):
+    lm, graphs = tiny.language_model(kind), []
+    prompts = [(1, 2, 3, 4, 5, 6)] * 3 + [(7, 8)]
+    options = {
+        "seeds": [0, 0, 1, 2],
+        "max_tokens": 30,
+        "stop": lambda t: len(t) > 9 and t[-1] % 5 == 0,
+    }
+    wanted = lm.generate(prompts, **options)
+
+    def capture(step, device):
+        with Recording() as recording:
+            step()
+        graphs.append(recording)
+        return recording.replay
+
+    monkeypatch.setattr(static, "capture", capture)
+    monkeypatch.setattr(tree_engine, "STATIC_DEVICES", ("cpu",))
+    monkeypatch.setattr(cache, "_STEPS_A_SHAPE", 4)
+    monkeypatch.setitem(attention._KEY_BUCKET, "cpu", 8)
+    lm._engine = tree_engine.TreeEngine(lm._engine.model, cuda_graphs=True)
+    found = lm.generate(prompts, **options)
+    assert len({len(sample.tokens) for sample in found}) > 1
+    assert 1 < len(graphs) < max(len(sample.tokens) for sample in found) / 3
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert ours.tokens == theirs.tokens
+        assert ours.log_probs == pytest.approx(theirs.log_probs, abs=1e-4)
+    span = Span(prompts[0], (*found[0].tokens, 1, 2))  # It goes on from what the steps stored.
+    torch.testing.assert_close(
+        lm.score([span])[0], tiny.oracle(lm.model, span.prompt, span.tokens), atol=1e-4, rtol=1e-4
+    )
+
+
+@settings(max_examples=6)
+@given(forests(), st.integers(1, 24), st.integers(1, 30))
+def test_padded_keys_and_a_split_update_give_the_same_gradient(spans, budget, shared):
+    lm = tiny.language_model("gemma3", tree_tokens=budget)
+    lm._engine = tree_engine.TreeEngine(lm._engine.model, replace(lm.memory, shared_tokens=shared))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(attention._KEY_BUCKET, "cpu", 16)
+        lm.score(spans)
+        check_swept(lm, [spans[start : start + 2] for start in range(0, len(spans), 2)])
+        check_packed(lm, spans)
+
+
+def test_little_memory_splits_updates_and_caches_and_changes_no_result(monkeypatch):
+    roomy = tiny.language_model()
+    monkeypatch.setattr(memory, "free_memory", lambda device: 200 * roomy.memory.costs.cached)
+    lm, held = tiny.language_model(tree_tokens=16), []
+    prompts = [(first, *range(35)) for first in range(6)]
+    options = {"seeds": range(6), "max_tokens": 3, "stop": lambda _: False}
+    with pytest.warns(ActPRMWarning, match="do not fit in memory"):
+        found = lm.generate(prompts, **options)
+    assert [s.tokens for s in found] == [s.tokens for s in roomy.generate(prompts, **options)]
+    assert lm._engine._caches["state"]._store.shape[0] == live_rows(lm) == 2 < live_rows(roomy)
+    room = segments._SharedKV.make_room_for_gradients
+    monkeypatch.setattr(
+        segments._SharedKV,
+        "make_room_for_gradients",
+        lambda s: held.append(len(s.nodes)) or room(s),
+    )
+    check_swept(lm, [[Span(prompt, (1, 2))] for prompt in prompts])
+    assert 0 < max(held) <= 37
+
+
+def test_running_out_of_memory_for_shared_states_names_the_flags_that_shrink_them(monkeypatch):
+    def fail(_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(segments._SharedKV, "make_room_for_gradients", fail)
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        tiny.language_model(tree_tokens=2).backward([[Span((1, 2, 3), (4, 5))]], print)
+    assert caught.value.__notes__ == ["Memory ran out: lower --max-tokens or --steps-per-update."]
+
+
+def test_a_bf16_adapter_keeps_no_fp32_copy_of_its_inputs():
+    lm, kept = LanguageModel(tiny.model("llama").bfloat16(), tiny.tokenizer(), lora=2), []
+    layer, x = (
+        lm.model.get_base_model().model.layers[0].mlp.up_proj,
+        torch.randn(1, 9, 32).bfloat16(),
+    )
+    tiny.nudge(lm)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.dtype) or t, lambda t: t):
+        found = layer(x.requires_grad_())
+    assert set(kept) == {torch.bfloat16}
+    torch.testing.assert_close(found, type(layer).forward(layer, x), atol=0.03, rtol=0.02)
+
+
+@pytest.mark.parametrize("name", sorted(fused._PLAIN_NORMS))
+def test_each_fused_norm_is_torchs_rms_norm(name):
+    family = {"Qwen3Moe": "qwen3_moe"}.get(name[:-7], name[:-7].lower())
+    norm = getattr(import_module(f"transformers.models.{family}.modeling_{family}"), name)(8, 0.1)
+    x, norm.weight.data = torch.randn(3, 8), torch.randn(8)
+    torch.testing.assert_close(norm(x), fused.rms_norm(x, (8,), norm.weight, norm.variance_epsilon))
+
+
+def test_auto_is_bf16_on_a_cpu_that_has_it_but_a_resumed_run_keeps_its_own(
+    actprm, model_folder, monkeypatch
+):
+    write_logs(small_runs.LOGS, "logs.jsonl")
+    line = f"sft logs.jsonl --model {model_folder} --steps-per-update 2 --eval-steps 2 --updates"
+    actprm(f"{line} 1 --out old")
+    assert "GiB beside" in actprm.err
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    actprm(f"{line} 1 --out new")
+    actprm(f"{line} 2 --out old --resume")
+    dtypes = [Run(name).record["model"]["dtype"] for name in ("old", "new")]
+    assert dtypes == ["torch.float32", "torch.bfloat16"]
+    assert "need a GPU" in actprm(f"{line} 1 --out graphs --device cpu --cuda-graphs", 2)
