@@ -154,6 +154,11 @@ def model(kind, **changes):
         "gemma2": (hf.Gemma2Config, sizes | mixed | {"attn_logit_softcapping": 0.1}),
         "mamba": (hf.MambaConfig, shared | {"hidden_size": 16, "num_hidden_layers": 2}),
         "lfm2": (hf.Lfm2Config, sizes | {"layer_types": ["conv", "full_attention"]}),
+        "rwkv": (hf.RwkvConfig, shared | {"hidden_size": 16, "num_hidden_layers": 2}),
+        "bart": (
+            hf.BartConfig,
+            shared | {"d_model": 32, "decoder_layers": 1, "decoder_ffn_dim": 32},
+        ),
         "bloom": (hf.BloomConfig, shared | {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
     }
     config, options = kinds[kind]

@@ -19,7 +19,7 @@ from oracles import check_packed, check_swept, expected, forests
 from torchrl_actprm import ActPRMError, ActPRMWarning
 from torchrl_actprm.data import Context
 from torchrl_actprm.envs import LogReplayEnv
-from torchrl_actprm.lm import LanguageModel, Span, export_model
+from torchrl_actprm.lm import LanguageModel, Sampling, Span, export_model
 from torchrl_actprm.lm.engine import cache as cache_module
 
 HYBRIDS = ["lfm2", "qwen3_5", "qwen3_next"]
@@ -119,8 +119,25 @@ def test_the_plain_path_decodes_in_one_batch(kind):
     prompts = [(1, 2, 3, 4, 5), (1, 2, 3, 4, 5), (7,), (8, 9)]
     with lm.model.get_input_embeddings().register_forward_hook(lambda *_: calls.append(1)):
         lm.generate(prompts, seeds=range(4), max_tokens=6, stop=NEVER)
-    assert (len(calls), lm.tokens["inference"].computed) == (6, 8 + 4 * 5)
+    batches = (
+        3 if kind in ("mamba", "bloom") else 1
+    )  # One for each length, where padding would show.
+    assert (len(calls), lm.tokens["inference"].computed) == (6 * batches, 8 + 4 * 5)
     check_samples(lm, lm.model, prompts, stop=lambda tokens: tokens[-1] % 4 == 0)
+
+
+@pytest.mark.parametrize("kind", ["rwkv", "bart"])
+def test_models_that_padding_would_change_sample_exactly(kind):
+    lm = tiny.language_model(kind, lora=0, share_prefixes=False)
+    check_samples(lm, lm.model, [(1, 2, 3, 4), (1, 2, 3, 4), (7,)], stop=lambda t: t[-1] % 4 == 0)
+
+
+def test_a_hybrids_prompt_may_be_another_prompt_and_its_next_token():
+    lm, _ = pair("lfm2")
+    greedy = {"max_tokens": 5, "stop": NEVER, "sampling": Sampling(temperature=0)}
+    (alone,) = lm.generate([(5, 6, 7)], seeds=[0], **greedy)
+    first, second = lm.generate([(5, 6, 7), (5, 6, 7, alone.tokens[0])], seeds=[0, 1], **greedy)
+    assert (first.tokens, second.tokens[:4]) == (alone.tokens, alone.tokens[1:])
 
 
 def test_longrope_samples_and_scores_alike_on_both_sides_of_its_switch():
@@ -167,13 +184,17 @@ def test_a_run_that_adapted_a_vision_tower_resumes(tmp_path):
 
 
 @pytest.mark.parametrize("quantize", ["nf4", "int8"])
-def test_a_quantized_base_trains_and_exports(quantize, tmp_path):
+def test_a_quantized_base_trains_and_exports(quantize, tmp_path, monkeypatch):
     pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True, raising=False)
     sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "initializer_range": 0.1}
     tiny.model("llama", **sizes).save_pretrained(base := tmp_path / "base")
     tiny.tokenizer().save_pretrained(base)
     lm = LanguageModel.from_pretrained(base, lora=2, quantize=quantize, context=tiny.CONTEXT)
     assert lm.shares_prefixes
+    layers = [layer for layer in lm.modules() if hasattr(layer, "state")]
+    assert len({layer.state.CB.data_ptr() for layer in layers}) == len(layers) / 2
+    assert not any(getattr(layer, "support_avx512bf16_for_cpu", False) for layer in lm.modules())
     run = small_runs.train("actprm", tmp_path / "run", lm=lm, updates=1, teacher=str(base))
     spans = [Span((1, 2, 3), tuple(range(4, 30)))]
     (found,) = lm.score(spans)

@@ -10,9 +10,10 @@ import transformers.utils.chat_template_utils as templating
 import small_runs
 import tiny
 from torchrl_actprm import ActPRMError, ActPRMWarning
-from torchrl_actprm.data import Context, Conversation, Message, ToolCall
+from torchrl_actprm.data import Context, Conversation, Episode, Message, ToolCall
 from torchrl_actprm.lm import Chat, LanguageModel
 from torchrl_actprm.lm.spans import Sample
+from torchrl_actprm.runs.preflight import check_actions
 
 PROPERTIES = {
     name: {"type": kind, "description": "A part."}
@@ -112,6 +113,33 @@ def test_awkward_logs_still_render(template):
     text = chat.decode(chat.prompt(Conversation(messages, tools=TOOLS)))
     places = [text.index(word) for word in ("{oh", "refused", "1st", "2nd", "3rd")]
     assert places == sorted(places)
+
+
+@pytest.mark.parametrize("template", ["qwen3_coder_v2", "gptoss"])
+def test_a_tool_may_lack_a_description_and_parameters(template):
+    chat, bare = make_chat(template), {"type": "function", "function": {"name": "wait"}}
+    text = chat.whole_text(Conversation(OPENING, tools=[bare]))
+    records = [{"role": m.role, "content": m.content} for m in OPENING]
+    options = {"chat_template": chat.portable_template(), "add_generation_prompt": True}
+    assert "wait" in text
+    assert text == chat.tokenizer.apply_chat_template(records, [bare], tokenize=False, **options)
+
+
+def test_an_argument_whose_type_is_defined_elsewhere_reads_back_as_an_object():
+    place = {"$ref": "#/$defs/Place"}
+    properties = {"to": place, "via": {"anyOf": [place, {"type": "null"}]}}
+    parameters = {"$defs": {"Place": {"type": "object"}}, "properties": properties}
+    tool = json.dumps({"function": {"name": "ship", "parameters": parameters}})
+    call = ToolCall("ship", '{"to": {"city": "Oslo"}, "via": {"city": "Lima"}}')
+    chat, action = make_chat("glm4_7"), Message("assistant", tool_calls=(call,))
+    assert chat.read_action(chat.action_tokens(action), tools=[tool]) == action
+
+
+def test_logged_calls_that_cannot_be_read_back_are_counted():
+    null = Message("assistant", tool_calls=(ToolCall("find", '{"what": null}'),))
+    log = Episode((*OPENING, CALL, Message("tool", "no"), null))
+    with pytest.warns(ActPRMWarning, match="^1 actions have arguments"):
+        check_actions(tiny.language_model(template="gemma4"), [log], calls_only=False)
 
 
 def test_calls_in_one_list_and_calls_that_a_template_only_describes():

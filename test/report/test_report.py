@@ -144,6 +144,16 @@ def test_the_grid_shows_what_the_text_says(actions):
             assert sorted(seen) == sorted(told)
 
 
+def test_crafters_view_shows_what_the_text_says():
+    pytest.importorskip("crafter")
+    env = make_env(name := "crafter:collect_wood", max_episodes=1, parallel="none")
+    (episode,) = episode_samples(collect_logs(env))
+    for turn, view in zip([*episode["turns"], episode["last"]], grids(name, episode), strict=True):
+        drawn = {(x, y): what for x, y, what in view["ground"] + view["things"]}
+        assert f"You face {drawn[tuple(view['facing'])]} " in turn["seen"]
+        assert f"left {drawn[-1, 0]}, right {drawn[1, 0]}, up {drawn[0, -1]}" in turn["seen"]
+
+
 def test_no_grid_is_drawn_of_an_episode_that_replays_otherwise():
     (episode,) = episode_samples(collect_logs(make_env(name := "babyai:GoToLocal", max_episodes=1)))
     assert len(grids(name, episode)) == episode["length"] + 1

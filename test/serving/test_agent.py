@@ -154,6 +154,16 @@ def test_a_failed_request_loses_its_turn_and_a_dead_server_stops_the_job():
             evaluate_logs([first], policy)
 
 
+def test_an_error_that_quotes_a_reply_does_not_turn_an_option_off():
+    def answer(body, number):
+        failed = server.refusal(500, 'cannot parse {"temperature": ')
+        return failed if 0 < number <= 7 else server.completion("left")
+
+    with server.serving(answer) as mock, pytest.warns(ActPRMWarning, match="cannot parse"):
+        evaluate(toy.env(toy.Lever, num_envs=1, max_episodes=3), EndpointPolicy(mock.url, "m"))
+    assert {body.get("temperature") for body in mock.bodies} == {1.0}
+
+
 def test_collect_plays_a_local_model_and_flags_that_clash_are_refused(actprm, model_folder):
     model = f"--model {model_folder} --thought-tokens 2"
     actprm(f"collect toy:Lever {model} --episodes 6 --all-episodes --out m.jsonl")
@@ -206,5 +216,8 @@ def test_tasks_that_were_trained_on_stay_out_of_validation_and_test(
     actprm("eval test_agent:Benchmark --from run --transcripts t.jsonl")
     assert "Leaving out 2 tasks" in actprm.err
     assert [episode.task_id for episode in read_logs("t.jsonl")] == ["z"]
+    sizes = "--updates 1 --turns-per-update 2 --num-envs 2 --eval-episodes 2"
+    actprm(f"rl test_agent:Benchmark --from run {sizes} --out online")
+    assert "live a" not in json.dumps(Run("online").samples("validation"))
     with pytest.raises(ActPRMError, match="every test task"):
         WorldEnv(Benchmark, split="test").leave_out(lambda _: True)

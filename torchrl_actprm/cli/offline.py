@@ -27,6 +27,7 @@ def evaluate_offline(
     as_json: bool,
 ) -> None:
     from torchrl_actprm.modules import Agent
+    from torchrl_actprm.runs.resume import keep_forms
     from torchrl_actprm.trainers import evaluate_logs
 
     if run is None:
@@ -39,7 +40,8 @@ def evaluate_offline(
     logs, models = logs[:episodes], {"model": options.source_of(model, run)}
     if run is not None:
         models["base"] = run.record["model"]["base"]
-        loading = run.record["model"]["context"] | loading
+        quantize = {"quantize": run.record["model"].get("quantize", "none")}
+        loading = run.record["model"]["context"] | quantize | loading
         replaying = {"calls_only": run.record["settings"].get("calls_only", False)} | replaying
     results = {}
     for name, source in models.items():  # One at a time, as two may not fit.
@@ -48,6 +50,8 @@ def evaluate_offline(
             agent: Any = policies.served_policy(served, cache=False, **acting)
         else:
             agent = Agent(options.load_model(source, loading), decoding="free", **acting)
+            if run is not None:
+                keep_forms(agent.lm, run.folder)
         results[name] = evaluate_logs(logs, agent, progress=True, **replaying)
         del agent
     if as_json:

@@ -4,6 +4,7 @@ The ``openai`` package waits out rate limits and tries failed requests again. Th
 ``OPENAI_API_KEY``, and appears in no file and no message.
 """
 
+import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -77,12 +78,17 @@ class Client:
             try:
                 response = self._client.chat.completions.create(model=self.model, **sent)
             except openai.APIStatusError as error:
-                suspects = {name for name in _OPTIONAL if name in error.message}
+                # A status of 500 may quote a reply that failed to parse, whatever words it holds.
+                words = re.findall(r"\w+", error.message) if error.status_code != 500 else []
+                suspects = set(_OPTIONAL).intersection(words)
                 suspects = suspects & sent.keys() or {"n"} & sent.keys()
                 if error.status_code not in _REFUSALS or not suspects:
                     raise
                 refused |= suspects
             else:
+                for name in sorted((refused - self._refused) & {"temperature", "seed"}):
+                    message = f"{self.url} takes no {name}, and so uses its own"
+                    warnings.warn(message, ActPRMWarning, stacklevel=1)
                 self._refused |= refused
                 return response
 

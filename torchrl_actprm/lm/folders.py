@@ -123,7 +123,12 @@ def load(
         options = _quantization(quantize, dtype, config)
         # Straight onto the device, since transformers picks kernels for where the model is then.
         options |= {"device_map": device} if options or device.type != "cpu" else {}
-        return kind.from_pretrained(name, dtype=dtype, **options)
+        model = kind.from_pretrained(name, dtype=dtype, **options)
+        for layer in model.modules():
+            # On such a CPU, bitsandbytes would repack nf4 weights for a kernel with no gradient.
+            if hasattr(layer, "support_avx512bf16_for_cpu"):
+                layer.support_avx512bf16_for_cpu = False
+        return model
 
     return _load_with_tokenizer(source, load_base)
 

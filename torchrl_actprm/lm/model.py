@@ -105,6 +105,7 @@ class LanguageModel(nn.Module):
         self.memory = memory.MemoryBudget.of(config, model.dtype, model.device)
         self.tree_tokens = self.memory.tree_tokens if tree_tokens is None else tree_tokens
         self._autocast, self.longest = autocast, 0
+        self._has_usual_adapter = isinstance(lora, int) and lora > 0 and not frozen
         self._quantize: Quantize = "none"
         if cuda_graphs and model.device.type != "cuda":
             raise ActPRMError("CUDA graphs need a GPU")
@@ -228,7 +229,7 @@ class LanguageModel(nn.Module):
 
     def adapt_every_tower(self) -> None:
         """Replace a new adapter by one that covers a vision tower too, as version 0.1.0's did."""
-        if self.has_adapter and (config := self.model.active_peft_config).exclude_modules:
+        if self._has_usual_adapter and (config := self.model.active_peft_config).exclude_modules:
             self.model = weights.add_lora(self.model.unload(), config.r, towers=True)
             self._note_weights()
 

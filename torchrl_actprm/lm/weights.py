@@ -58,6 +58,13 @@ def frozen_copy(model: PreTrainedModel) -> PreTrainedModel:
     """A frozen copy that shares what isn't trained. No later update or adapter shows in it."""
     shared = {id(p): p for p in model.parameters() if not p.requires_grad}
     shared |= {id(buffer): buffer for buffer in model.buffers()} if shared else {}
+    for layer in model.modules():  # An int8 layer holds its weights outside its parameters too.
+        state = getattr(layer, "state", None)
+        shared |= {
+            id(kept): kept
+            for name in ("CB", "SCB")
+            if (kept := getattr(state, name, None)) is not None
+        }
     return copy.deepcopy(model, shared).requires_grad_(False)
 
 

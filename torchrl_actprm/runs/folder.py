@@ -33,7 +33,7 @@ _TASKS, _SAMPLES = "tasks.json", "samples"
 LABELS = "labels"
 
 
-def _trained_tasks(folder: Path) -> SeenTasks:
+def trained_tasks(folder: Path) -> SeenTasks:
     path = folder / _TASKS
     return SeenTasks(read_versioned(path, RUN_FORMAT)["trained"] if path.is_file() else ())
 
@@ -56,7 +56,7 @@ def write_record(folder: Path, settings: LogSettings | RLSettings, record: dict[
 
 def unseen_by(run: Path, episodes: Iterable[Episode]) -> list[Episode]:
     """Those whose tasks a run's models were not trained on. Any other folder has seen none."""
-    return _trained_tasks(run).unseen(episodes)
+    return trained_tasks(run).unseen(episodes)
 
 
 class Run:
@@ -183,7 +183,7 @@ class Run:
 
     def note_tasks(self, lm: LanguageModel, episodes: Iterable[Episode]) -> None:
         """Remember the tasks that the run trains on, and those of the run that its model is of."""
-        earlier = SeenTasks() if lm.folder is None else _trained_tasks(lm.folder.parent)
+        earlier = SeenTasks() if lm.folder is None else trained_tasks(lm.folder.parent)
         tasks = earlier.add(episodes).hashes
         write_versioned(self.folder / _TASKS, RUN_FORMAT, {"trained": sorted(tasks)})
 
@@ -193,7 +193,7 @@ class Run:
 
     def trained_on(self, task_id: str) -> bool:
         """Whether the logs that were trained on had a task of this id."""
-        return _trained_tasks(self.folder).has_id(task_id)
+        return trained_tasks(self.folder).has_id(task_id)
 
     def metrics(self) -> dict[str, list[tuple[int, float]]]:
         """Each metric's updates and values, by a name such as ``"train/loss_actprm"``."""

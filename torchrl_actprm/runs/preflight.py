@@ -82,14 +82,21 @@ def check_actions(
 ) -> None:
     """Each step must fit the context, and no action should be markup."""
     fit = fit_check(lm.chat, None) if fit is None else fit
-    tagged, problems = 0, list[str]()
+    tagged, unread, problems = 0, 0, list[str]()
     for number, episode in enumerate(episodes, 1):
         steps = steps_of(episode, calls_only=calls_only)
         texts = (episode.messages[index].action().content or "" for index in steps)
         tagged += sum(any(tag in text for tag in _TAGS) for text in texts)
+        unread += sum(not lm.chat.reads_back(episode.messages[index]) for index in steps)
         problems += (step.problem for step in fit.unfit(episode, steps, number))
     if problems:
         raise ActPRMError(f"{_listed(problems)}. With --skip-bad, such steps are only context")
+    if unread:
+        message = (
+            f"{unread} actions have arguments that the model's chat template writes in a form that "
+            "cannot be read back, such as a null; an agent that repeats one makes no call"
+        )
+        warnings.warn(message, ActPRMWarning, stacklevel=3)
     if tagged:
         message = (
             f"{tagged} actions hold {' or '.join(_TAGS)} as text, and are learned as plain "

@@ -16,7 +16,6 @@ from torchrl_actprm._errors import ActPRMError, ActPRMWarning
 from torchrl_actprm.data.files import RUN_LOCK, RUN_RECORD, PathLike, check_new_run, read_run_record
 from torchrl_actprm.data.values import Record
 from torchrl_actprm.lm import LanguageModel, weights
-from torchrl_actprm.lm.folders import is_adapter
 from torchrl_actprm.runs import checkpoints
 from torchrl_actprm.runs.folder import Run
 from torchrl_actprm.runs.state import TrainerState
@@ -108,7 +107,7 @@ def keep_forms(lm: LanguageModel, out: PathLike) -> LanguageModel:
     if (path := Path(out, RUN_RECORD)).is_file():
         began = read_run_record(path)["model"]
         lm.chat.use_forms(began.get("forms_version", 1))
-        if "forms_version" not in began and not (lm.folder and is_adapter(str(lm.folder))):
+        if "forms_version" not in began:
             lm.adapt_every_tower()
     return lm
 

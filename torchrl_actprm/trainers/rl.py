@@ -24,7 +24,7 @@ from torchrl_actprm.evaluation.validation import live_rows, play_validation
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import Agent, Critic
 from torchrl_actprm.objectives import GroupAdvantage, PolicyLoss, TurnGAE, TurnVTrace
-from torchrl_actprm.runs.folder import Run
+from torchrl_actprm.runs.folder import Run, trained_tasks
 from torchrl_actprm.runs.preflight import check_template
 from torchrl_actprm.runs.resume import digest, keep_forms
 from torchrl_actprm.runs.samples import MetricsAndSamples, turn_samples
@@ -213,6 +213,8 @@ def train_rl(
         count = settings.eval_episodes
         rows = min(count, live_rows(lm))
         tasks = make(num_envs=rows, rollouts=1, split="validation", max_episodes=count, seed=0)
+        if lm.folder is not None:
+            tasks.leave_out(trained_tasks(lm.folder.parent).has_id)
         found = play_validation(agent(temperature=EVAL_TEMPERATURE), tasks)
         if (
             settings.reward is not None

@@ -71,6 +71,21 @@ CALL_SYNTAXES: dict[str, Record] = {
 }
 
 
+def _with_types(tool: str) -> Record:
+    """The schema, with its parameters' references filled in, since the parser follows none."""
+    schema = json.loads(tool)
+    parameters = schema.get("function", schema).get("parameters") or {}
+    defined = parameters.get("$defs") or parameters.get("definitions") or {}
+    for own in filter(_is_schema, (parameters.get("properties") or {}).values()):
+        for choice in filter(_is_schema, [own, *own.get("anyOf", ()), *own.get("oneOf", ())]):
+            choice |= defined.get(choice.get("$ref", "").rpartition("/")[2], {})
+    return schema
+
+
+def _is_schema(value: object) -> bool:
+    return isinstance(value, dict)  # JSON Schema also allows true and false.
+
+
 def read_calls(
     text: str, syntax: Record, tools: Sequence[str] = ()
 ) -> tuple[str, tuple[ToolCall, ...]]:
@@ -81,7 +96,7 @@ def read_calls(
     fields = {"tool_calls": syntax, "content": {"repeats": True, "join": ""}}
     template = {"start_anchor": "\n", "fields": fields}
     try:
-        found = parse_response(text, template, prefix="", tools=list(map(json.loads, tools)))
+        found = parse_response(text, template, prefix="", tools=list(map(_with_types, tools)))
     except (ValueError, KeyError, RecursionError):  # The reply is malformed.
         return text, ()
     calls = [call["function"] for call in found.get("tool_calls", ())]

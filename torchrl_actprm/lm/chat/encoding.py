@@ -226,6 +226,13 @@ class Chat:
         end = self._call_end if action.tool_calls else self._turn_end
         return self._encode(self._template.action_text(action)) + end
 
+    def reads_back(self, action: Message) -> bool:
+        """Whether the model, by writing these calls exactly, would make as many."""
+        if self._template.forms.calls.syntax is None:
+            return True
+        read = self._template.read_action(self._template.action_text(action).strip())
+        return len(read.tool_calls) == len(action.tool_calls)
+
     def thought_tokens(self, thought: str) -> Tokens:
         """A logged thought's tokens, with its delimiters."""
         return self.opening + self._encode(self._template.thought_text(thought)) + self._closing

@@ -26,6 +26,15 @@ _REMEMBERED_CALLS = 4096
 _Call = tuple[str, Any]
 
 
+def _completed(tool: Record) -> Record:
+    """Some templates need a description and parameters, which OpenAI's API lets a tool omit."""
+    function = tool.get("function", tool)
+    if "description" in function and "parameters" in function:
+        return tool
+    usual = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
+    return {"type": "function", "function": {key: function.get(key, usual[key]) for key in usual}}
+
+
 class Template:
     """A tokenizer's chat template, with the forms of thought and call that go with it.
 
@@ -160,6 +169,7 @@ class Template:
         thoughts, calls = self.forms.thoughts, self.forms.calls
         tools = [self.escape(tool) for tool in tools]
         schemas = [json.loads(tool) for tool in tools] if calls.native else []
+        schemas = schemas if calls.syntax is None else list(map(_completed, schemas))
         records, shown = self._turns(messages)
         try:
             text = self.stock.render(self._laid_out(records, tools), tools=schemas, prompt=True)

@@ -174,7 +174,8 @@ class PrefixCache:
             self._reserve(lanes)
             self._compute(requests, {request.node for request in requests})
         if self._states is not None:
-            self._states.drop({request.parent for request in requests} - self._forks)
+            tips = {branch.lane.nodes[branch.tip[1]] for branch in branches}
+            self._states.drop({request.parent for request in requests} - self._forks - tips)
         self._children, self._lanes = children, lanes
 
     def _static_step(self, lanes: Sequence[_Lane], width: int, graph: bool) -> StaticDecode:

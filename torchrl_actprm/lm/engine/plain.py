@@ -38,6 +38,14 @@ class _Batch:
     cache: Any
 
 
+def _selected(cache: Any, rows: Tensor) -> Any:
+    """These rows of a cache, or ``None`` if it cannot give them."""
+    if not hasattr(cache, "reorder_cache"):
+        return None
+    cache.reorder_cache(rows)
+    return cache
+
+
 class PlainEngine:
     """Shares only a prompt among its own samples. Its features are the logits."""
 
@@ -45,6 +53,8 @@ class PlainEngine:
         self.model, self._switch = model, rope_switch(model)
         self._accepted = set(inspect.signature(model.forward).parameters)
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._accepted), "")
+        # Padding would enter a recurrent state, or shift positions that the model counts itself.
+        self._pads = "position_ids" in self._accepted and not getattr(model, "_is_stateful", False)
 
     def forget(self, keep: str | None = None) -> None:
         """Nothing outlives a call."""
@@ -121,15 +131,17 @@ class PlainEngine:
         mask = self._tensor([[0] * (length - len(each)) + [1] * len(each) for each in distinct])
         logits, cache = self._next(ids, mask, None)
         rows = self._tensor([distinct[each] for each in sequences.values()])
-        if cache is not None:
-            cache.reorder_cache(rows)
+        if len(distinct) < len(sequences):
+            cache = _selected(cache, rows)
         return logits[rows], _Batch(list(sequences), mask[rows], cache)
 
-    def _extend(self, batch: _Batch, sequences: dict[int, Tokens], tokens: TokenCount) -> Tensor:
+    def _keep(self, batch: _Batch, sequences: dict[int, Tokens]) -> None:
         if batch.members != list(sequences):
             rows = self._tensor([batch.members.index(index) for index in sequences])
-            batch.cache.reorder_cache(rows)
             batch.members, batch.mask = list(sequences), batch.mask[rows]
+            batch.cache = _selected(batch.cache, rows)
+
+    def _extend(self, batch: _Batch, sequences: dict[int, Tokens], tokens: TokenCount) -> Tensor:
         tokens.computed += len(sequences)
         batch.mask = torch.cat([batch.mask, torch.ones_like(batch.mask[:, :1])], 1)
         ids = self._tensor([each[-1:] for each in sequences.values()])
@@ -137,16 +149,19 @@ class PlainEngine:
         return logits
 
     def decode(self, prompts: Sequence[Tokens], tokens: TokenCount, cache: str) -> Decoding:
-        sequences, batches = dict(enumerate(prompts)), dict[bool, _Batch]()
+        sequences, batches = dict(enumerate(prompts)), dict[tuple[bool, int], _Batch]()
         while True:
-            sides: defaultdict[bool, dict[int, Tokens]] = defaultdict(dict)
+            sides: defaultdict[tuple[bool, int], dict[int, Tokens]] = defaultdict(dict)
             for index, sequence in sequences.items():
-                sides[self._switch is not None and len(sequence) > self._switch][index] = sequence
+                switched = self._switch is not None and len(sequence) > self._switch
+                sides[switched, 0 if self._pads else len(prompts[index])][index] = sequence
             logits: dict[int, Tensor] = {}
             for side, members in sides.items():
-                batch = batches.get(side)
                 # A sequence that crosses the switch starts anew, as does a model without a cache.
-                if batch is None or batch.cache is None or members.keys() - batch.members:
+                batch = batches.get(side)
+                if batch is not None and members.keys() <= set(batch.members):
+                    self._keep(batch, members)
+                if batch is None or batch.cache is None or batch.members != list(members):
                     found, batches[side] = self._prefill(members, tokens)
                 else:
                     found = self._extend(batch, members, tokens)

@@ -105,6 +105,20 @@ class CrafterWorld(World):
             goals={name: name in achieved for name in self._rules.achievements if open_game},
         )
 
+    def view(self) -> str:
+        """What the player sees now, in words."""
+        return describe(self._view)
+
+    def layout(self) -> dict[str, Any]:
+        """The same, for a picture. Places are relative to the player."""
+        view = self._view
+        return {
+            "ground": [(*place, name) for place, name in view.ground.items()],
+            "things": [(*place, name) for place, name in view.things.items()],
+            "facing": view.facing,
+            "night": view.night,
+        }
+
     def expert(self) -> Message:
         return self._moves.action(_words(self._expert.act()))
 
