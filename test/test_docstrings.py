@@ -13,11 +13,11 @@ import tiny
 import torchrl_actprm
 from torchrl_actprm.lm import LanguageModel
 
-NEED_RAY = ("cluster", "remote")  # They have no example, and Ray is an extra.
+NEED_EXTRAS = ("cluster", "remote", "tau2.simulation")  # They have no example.
 MODULES = [
     importlib.import_module(found.name)
     for found in pkgutil.walk_packages(torchrl_actprm.__path__, "torchrl_actprm.")
-    if not found.name.endswith(NEED_RAY)
+    if not found.name.endswith(NEED_EXTRAS)
 ]
 PUBLIC = {name: getattr(m, name) for m in MODULES for name in getattr(m, "__all__", ())}
 NAMES = PUBLIC | {

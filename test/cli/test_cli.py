@@ -179,7 +179,9 @@ def test_a_mistake_gets_one_line_and_status_2_and_leaves_nothing(actprm, model_f
     *progress, error = actprm(line.replace("MODEL", model_folder), status=2).splitlines()
     assert error.startswith("Error: ")
     assert cause in error
-    assert all(said.startswith(("Using ", "Training ")) for said in progress)
+    assert all(
+        said.startswith(("Using ", "Training ", "Sized ", "At contexts ")) for said in progress
+    )
     assert files() == before
 
 

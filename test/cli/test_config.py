@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import small_runs
-from torchrl_actprm.trainers import Run
+from torchrl_actprm.trainers import RLSettings, Run
 
 pytestmark = pytest.mark.filterwarnings("ignore:by update")
 TOML = """
@@ -136,3 +136,14 @@ def test_wandb_goes_on_with_one_run_after_a_resume(tmp_path, monkeypatch):
 def test_a_missing_extra_is_named_before_the_logs_are_read(actprm, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     assert "torchrl_actprm[wandb]" in actprm("sft absent --out run --logger wandb", status=2)
+
+
+def test_rl_is_sized_for_a_cpu_unless_told_otherwise(actprm, model_folder):
+    line = f"rl lookup --model {model_folder} --device cpu --no-think --action-tokens 4 --out run"
+    actprm(f"{line} --updates 1 --eval-episodes 1 --turns-per-update 8")
+    assert "Sized for a CPU: --minibatch-size 16 --eval-every 20\n" in actprm.err
+    settings = Run("run").settings()
+    assert (settings.minibatch_size, settings.eval_episodes, settings.eval_every) == (16, 1, 20)
+    actprm(f"{line} --updates 2 --resume")
+    assert "Sized" not in actprm.err
+    assert RLSettings.for_device("cuda") == RLSettings()

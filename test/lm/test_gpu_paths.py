@@ -1,5 +1,6 @@
 """What a GPU would run, on the CPU: static steps, their replay, buckets and memory budgets."""
 
+import platform
 from dataclasses import replace
 from importlib import import_module
 
@@ -17,7 +18,7 @@ from torchrl_actprm import ActPRMWarning
 from torchrl_actprm.data import write_logs
 from torchrl_actprm.evaluation.validation import live_rows
 from torchrl_actprm.lm import LanguageModel, Span, memory
-from torchrl_actprm.lm.engine import attention, cache, fused, segments, static, tree_engine
+from torchrl_actprm.lm.engine import attention, cache, cpu, fused, segments, static, tree_engine
 from torchrl_actprm.trainers import Run
 
 
@@ -139,6 +140,25 @@ def test_each_fused_norm_is_torchs_rms_norm(name):
     torch.testing.assert_close(norm(x), fused.rms_norm(x, (8,), norm.weight, norm.variance_epsilon))
 
 
+@pytest.mark.parametrize(
+    ("features", "fast"),
+    [
+        ("avx512_bf16", False),
+        ("avx512_bf16 amx_bf16", True),
+        ("avx512_bf16 sse4a", True),
+        ("sse4a", False),
+    ],
+    ids=["Intel", "Intel with AMX", "Zen 4", "Zen 3"],
+)
+def test_bf16_is_fast_only_with_amx_or_on_a_recent_amd(features, fast, monkeypatch):
+    assert (
+        set(features.split()) <= torch.cpu.get_capabilities().keys()
+        or platform.machine() != "x86_64"
+    )
+    monkeypatch.setattr(cpu, "_has", set(features.split()).__contains__)
+    assert cpu.is_fast_in_bf16() == fast
+
+
 def test_auto_is_bf16_on_a_cpu_that_has_it_but_a_resumed_run_keeps_its_own(
     actprm, model_folder, monkeypatch
 ):
@@ -146,8 +166,7 @@ def test_auto_is_bf16_on_a_cpu_that_has_it_but_a_resumed_run_keeps_its_own(
     line = f"sft logs.jsonl --model {model_folder} --steps-per-update 2 --eval-steps 2 --updates"
     actprm(f"{line} 1 --out old")
     assert "GiB beside" in actprm.err
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(cpu, "_has", {"amx_bf16"}.__contains__)
     actprm(f"{line} 1 --out new")
     actprm(f"{line} 2 --out old --resume")
     dtypes = [Run(name).record["model"]["dtype"] for name in ("old", "new")]

@@ -104,7 +104,7 @@ def test_a_frozen_head_leaves_no_logits_in_the_graph(lm):
 
 @pytest.mark.parametrize("lora", [0, 2])
 def test_layers_that_are_wide_enough_for_onednn(lora, tmp_path, monkeypatch):
-    monkeypatch.setattr(linear, "_pays", torch.backends.mkl.is_available)
+    monkeypatch.setattr(linear.cpu, "prefers_onednn", torch.backends.mkl.is_available)
 
     def wide():
         return tiny.model(

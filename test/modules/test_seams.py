@@ -165,11 +165,11 @@ def test_after_thought_dropout_a_saved_agent_acts_after_the_empty_thought(model_
 
 def test_the_trial_tells_rounding_from_a_wrong_tree(monkeypatch):
     monkeypatch.setattr(support, "_HALF_TOLERANCE", -1)  # As if rounding were over the limit.
-    assert support.enable_tree(model := tiny.model("llama").bfloat16()) is None
+    assert support.enable_tree(model := tiny.model("llama").bfloat16(), 64) is None
     assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
     head = support.TreeEngine.head
     monkeypatch.setattr(support.TreeEngine, "head", lambda *given: 1.01 * head(*given))
-    assert support.enable_tree(tiny.model("llama").bfloat16()) == "a trial was off by 1.00%"
+    assert support.enable_tree(tiny.model("llama").bfloat16(), 64) == "a trial was off by 1.00%"
 
 
 def test_the_example_of_a_users_own_parts(model_folder, tmp_path, monkeypatch, capsys):

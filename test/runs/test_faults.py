@@ -106,10 +106,10 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_says_so(tmp_path, recwarn, u
     small_runs.assert_same_runs(small_runs.train("sft", out, resume=True), whole)
 
 
-def poisoned(lm, updates):
+def poisoned(lm, passes):
     def poison(gradient):
         seen.append(1)
-        return gradient * torch.nan if len(seen) in updates else gradient
+        return gradient * torch.nan if len(seen) in passes else gradient
 
     seen = []
     lm.trainable_parameters()[-1].register_hook(poison)
@@ -123,7 +123,7 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights(tmp_path):
         small_runs.train("sft", tmp_path / "a", lm=lm, time_limit=0)
     assert torch.equal(small_runs.weights(lm), start)
 
-    lm = poisoned(small_runs.model(), {2, 3, 4})
+    lm = poisoned(small_runs.model(), range(2, 99))
     with (
         pytest.warns(ActPRMWarning, match="skipped"),
         pytest.raises(RuntimeError, match="3 times in a row"),

@@ -94,3 +94,13 @@ def test_a_long_episode_stays_in_its_context_and_seldom_loses_its_prefix():
     assert len(prompts) > 150
     assert max(map(len, prompts)) < 4000
     assert 0 < moved < len(prompts) / 4
+
+
+def test_each_task_draws_one_of_several_goals_which_make_no_official_score():
+    env = make_env("crafter:collect_wood+place_table", max_episodes=4, parallel="none")
+    result = evaluate(env, ExpertPolicy(env))
+    goals = [episode.messages[1].content for episode in result.transcripts]
+    assert set(goals) == {"Goal: collect wood.", "Goal: place table."}
+    for goal, episode in zip(goals, result.transcripts, strict=True):
+        assert episode.messages[-1].content.startswith(goal.replace("Goal", "Achieved"))
+    assert (result.goals, result.score) == ({"goal collect_wood": 1, "goal place_table": 1}, None)

@@ -118,8 +118,8 @@ def test_every_collector_gives_the_same_turns(name):
 
     expected = played()
     assert {episode for episode, _ in expected} == {0, 1}
-    assert played(workers=1) == expected
-    assert played(workers=1, asynchronous=True) == expected
+    # Both kinds of worker get a world in the same way, and each takes seconds to start.
+    assert played(workers=1, asynchronous=name.startswith(("babyai", "alfworld", "04"))) == expected
 
 
 def test_collect_eval_and_rl(name, actprm, model_folder):

@@ -3,11 +3,12 @@
 from functools import partial
 
 from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._progress import note
 from torchrl_actprm.cli import options
 from torchrl_actprm.cli.config import configurable
 from torchrl_actprm.cli.learn import print_summary
 from torchrl_actprm.settings import RLSettings, check_extras
-from torchrl_actprm.settings.rl import load_reward
+from torchrl_actprm.settings.rl import CPU_SIZES, load_reward
 
 
 @configurable
@@ -35,11 +36,16 @@ def rl(
         raise ActPRMError("rl has one learner; start it without torchrun, and with --workers")
 
     from torchrl_actprm.envs import make_env
+    from torchrl_actprm.lm.folders import pick_device
     from torchrl_actprm.modules import Critic
     from torchrl_actprm.trainers import train_rl
 
     start = options.open_run(model, from_run)
-    settings = RLSettings(**options.way_of_acting(start) | changes)
+    device = pick_device(loading.get("device", "auto")).type
+    settings = RLSettings.for_device(device, **options.way_of_acting(start) | changes)
+    if device == "cpu" and (sized := {k: v for k, v in CPU_SIZES.items() if k not in changes}):
+        flags = (f"--{name.replace('_', '-')} {size}" for name, size in sized.items())
+        note(f"Sized for a CPU: {' '.join(flags)}")
     make = partial(make_env, env, **options.action_form(env, actions, start))
     make(split="validation").close()
     lm = options.load_trainee(model, start, loading, settings.seed, lora_rank, tree_tokens)

@@ -18,6 +18,7 @@ _WORLDS = {
     "alfworld": ("ALFWorld", "alfworld:FOLDER"),
     "crafter": ("CrafterWorld", "crafter[:GOAL]"),
     "lookup": ("LookupWorld", "lookup[,depth=N]"),
+    "memory": ("MemoryWorld", "memory[,corridors=N]"),
     "tau2": ("Tau2World", "tau2:DOMAIN"),
 }
 _FORMS = ", ".join(form for _, form in _WORLDS.values()) + " or package.module:factory"

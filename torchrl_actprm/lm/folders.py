@@ -25,6 +25,7 @@ from torchrl_actprm.data.context import Context
 from torchrl_actprm.data.files import read_versioned, write_versioned
 from torchrl_actprm.lm.chat.encoding import Chat
 from torchrl_actprm.lm.chat.forms import FORMS_VERSION
+from torchrl_actprm.lm.engine import cpu
 from torchrl_actprm.lm.integrity import check_files
 
 FORMAT_VERSION = 1
@@ -48,8 +49,7 @@ def pick_device(device: str | torch.device) -> torch.device:
 def _is_fast_in_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    wide = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return wide and bool(torch.backends.mkldnn.enabled) and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and cpu.is_fast_in_bf16()
 
 
 def pick_dtype(precision: Precision, device: torch.device) -> torch.dtype:

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
 from torchrl_actprm._choices import Decoding
 from torchrl_actprm._errors import ActPRMError, check_range
 from torchrl_actprm._imports import import_callable
 from torchrl_actprm.settings.common import (
-    EvalEvery,
     SamplingSettings,
     check_unused,
 )
+
+CPU_SIZES = {"turns_per_update": 32, "minibatch_size": 16, "eval_episodes": 16, "eval_every": 20}
 
 
 def load_reward(name: str) -> Callable[..., float]:
@@ -50,7 +51,7 @@ class RLSettings(SamplingSettings):
     temperature: Annotated[float, "At which the agent explores."] = 1.0
     max_turns: Annotated[int | None, "Truncate an episode after this many turns."] = None
     num_envs: Annotated[int, "Tasks played at once, by each worker."] = 8
-    turns_per_update: Annotated[int, "Turns collected for an update."] = 128
+    turns_per_update: Annotated[int, "Turns collected for an update. On a CPU, 32."] = 128
     asynchronous: Annotated[bool, "Let the workers go on while the learner works."] = False
     max_lag: Annotated[
         int | None, "The most updates by which they may fall behind. By default, twice the workers."
@@ -61,9 +62,11 @@ class RLSettings(SamplingSettings):
     critic_warmup: Annotated[int, "The first updates, which train that head alone."] = 0
     updates: Annotated[int, "Batches to learn from."] = 100
     epochs: Annotated[int, "Passes over each batch."] = 1
-    minibatch_size: Annotated[int, "Turns an optimizer step, at most."] = 32
-    eval_every: EvalEvery = 10
-    eval_episodes: Annotated[int, "Validation tasks played each time."] = 64
+    minibatch_size: Annotated[int, "Turns an optimizer step, at most. On a CPU, 16."] = 32
+    eval_every: Annotated[
+        int, "Updates between validations, which save the model. On a CPU, 20."
+    ] = 10
+    eval_episodes: Annotated[int, "Validation tasks played each time. On a CPU, 16."] = 64
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,6 +86,11 @@ class RLSettings(SamplingSettings):
             check_unused(self, critic, "a critic, and so gae or vtrace")
         else:
             check_unused(self, ("group_size",), "the group estimator")
+
+    @classmethod
+    def for_device(cls, device: str, **changes: Any) -> Self:
+        """The defaults under ``changes``, with smaller updates and validations on ``"cpu"``."""
+        return cls(**(CPU_SIZES if device == "cpu" else {}) | changes)
 
     @property
     def rollouts(self) -> int:

@@ -216,9 +216,7 @@ def train_rl(
         if lm.folder is not None:
             tasks.leave_out(trained_tasks(lm.folder.parent).has_id)
         found = play_validation(agent(temperature=EVAL_TEMPERATURE), tasks)
-        if (
-            settings.reward is not None
-        ):  # It is what the user asked for, so it picks the best model.
+        if settings.reward is not None:  # The user's own measure picks the best model.
             found.metrics["return_with_reward"] = found.metrics["mean_return"]
         return found
 

@@ -1,28 +1,23 @@
-"""Linear layers through oneDNN, on x86 CPUs with AVX-512.
+"""Linear layers through oneDNN, on AMD processors with AVX-512.
 
-Torch multiplies fp32 matrices with MKL, but also ships oneDNN, which is the faster of the two on
-those of AMD's processors, and the slower on older ones. Only rounding differs.
+Torch multiplies fp32 matrices with MKL, but also ships oneDNN, which is the faster of the two
+there, and no faster on Intel's or on older ones. Only rounding differs.
 ``torch.backends.mkldnn.enabled = False`` turns it off.
 """
 
-from functools import cache
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from torchrl_actprm.lm.engine import cpu
+
 _SMALLEST = 2**16  # For fewer weights, the call costs more than it saves.
 
 
-@cache
-def _pays() -> bool:
-    built = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return built and torch.backends.cpu.get_cpu_capability() == "AVX512"
-
-
 def available() -> bool:
-    return _pays() and bool(torch.backends.mkldnn.enabled)
+    return cpu.prefers_onednn() and bool(torch.backends.mkldnn.enabled)
 
 
 def _served(tensor: Tensor) -> bool:

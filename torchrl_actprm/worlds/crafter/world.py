@@ -1,6 +1,7 @@
 """Crafter (Hafner, 2022) as text: the open game, or one achievement as a task."""
 
 import math
+import random
 from collections.abc import Mapping
 from functools import cache
 from statistics import fmean
@@ -15,6 +16,7 @@ from torchrl_actprm.worlds.moves import ActionForm, Moves
 
 _MILESTONE = "make_stone_pickaxe"  # The open game has no win of its own.
 _GOAL_TURNS = 500
+_GOAL = "goal "  # Marks the rate of a goal that was set, which is no part of the official score.
 _RULES = (
     "You are in a survival game, seen from above. Moving also turns you. 'do' collects, drinks, "
     "eats or attacks what you face. Keep food, drink and energy above 0, and keep off lava."
@@ -51,7 +53,10 @@ def _description(action: str, rules: Any) -> str:
 
 
 class CrafterWorld(World):
-    """The open game pays Crafter's own reward. A goal pays 1, and ends the episode."""
+    """The open game pays Crafter's own reward. A goal pays 1, and ends the episode.
+
+    Of several goals, joined by ``+``, each task draws one.
+    """
 
     parallel = "processes"
     replayable = True
@@ -60,11 +65,12 @@ class CrafterWorld(World):
         require("crafter")
         from crafter import constants
 
-        if goal is not None and goal not in constants.achievements:
-            raise ActPRMError(
-                f"Crafter has no goal {goal!r}; it has {', '.join(constants.achievements)}"
-            )
-        self._goal, self._rules = goal, constants
+        self._goals, self._rules = [] if goal is None else goal.split("+"), constants
+        for name in self._goals:
+            if name not in constants.achievements:
+                raise ActPRMError(
+                    f"Crafter has no goal {name!r}; it has {', '.join(constants.achievements)}"
+                )
         self.max_turns = 10_000 if goal is None else _GOAL_TURNS
         texts = {_words(name): _description(name, constants) for name in constants.actions}
         self._moves = Moves(texts, actions)
@@ -72,6 +78,7 @@ class CrafterWorld(World):
         self._system = " ".join([_RULES, *recipes, self._moves.rule])
 
     def reset(self, task: int) -> Conversation:
+        self._goal = random.Random(task).choice(self._goals) if self._goals else None
         self._game = _game_class()(seed=task, length=None)  # A world depends on the reset count.
         self._game.reset()
         self._view = look(self._game._world, self._game._player)
@@ -96,13 +103,16 @@ class CrafterWorld(World):
             news = [f"Achieved: {_words(new)}." for new in sorted(self._view.achieved - before)]
         achieved, open_game = self._view.achieved, self._goal is None
         won = (self._goal or _MILESTONE) in achieved
+        goals = {name: name in achieved for name in self._rules.achievements if open_game}
+        if len(self._goals) > 1:
+            goals = {f"{_GOAL}{self._goal}": won}
         return Outcome(
             observation="\n".join([*news, *["You died."] * dead, describe(self._view)]),
             reward=float(reward if open_game else won),
             terminated=dead or (won and not open_game),
             success=won,
             invalid=move is None,
-            goals={name: name in achieved for name in self._rules.achievements if open_game},
+            goals=goals,
         )
 
     def view(self) -> str:
@@ -123,6 +133,8 @@ class CrafterWorld(World):
         return self._moves.action(_words(self._expert.act()))
 
     @staticmethod
-    def score(rates: Mapping[str, float]) -> float:
+    def score(rates: Mapping[str, float]) -> float | None:
         """The official score, in percent: a geometric mean of the achievements' rates."""
+        if any(name.startswith(_GOAL) for name in rates):
+            return None
         return math.expm1(fmean(math.log1p(100 * rate) for rate in rates.values()))

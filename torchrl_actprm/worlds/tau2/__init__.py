@@ -1,3 +1,3 @@
-from torchrl_actprm.worlds.tau2.world import Tau2World
+"""tau2-bench as a world."""
 
-__all__ = ["Tau2World"]
+from torchrl_actprm.worlds.tau2.world import Tau2World as Tau2World

@@ -1,0 +1,79 @@
+"""Each recipe of benchmarks/learning.py at tiny size, and the other learning benchmark."""
+
+import importlib
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+import games
+from torchrl_actprm.data import read_logs
+from torchrl_actprm.modules import Critic
+from torchrl_actprm.trainers import Run
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+GAME = ["cloning", "train", "distilled", "rl"]
+
+
+@pytest.fixture
+def benchmark(monkeypatch, tmp_path, capfd):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.chdir(tmp_path)
+
+    def run(script, line):
+        importlib.import_module(script).main(line.split())
+        return capfd.readouterr().out
+
+    return run
+
+
+def archive_of_games():
+    for split, trials in (("valid_train", 3), ("valid_seen", 1)):
+        for trial in range(trials):
+            games.alfworld_game("data", split, trial, two=True)
+        games.alfworld_game("data", split, 9)
+    with tarfile.open("games.tar.xz", "w:xz") as archive:
+        archive.add("data/json_2.1.1", "json_2.1.1")
+
+
+@pytest.mark.parametrize(
+    ("name", "needs", "stages"),
+    [
+        ("memory", "torch", ["cloning", "start", "bandit", "rollouts"]),
+        ("rl", "torch", ["cloning", "start", "gae", "vtrace", "group"]),
+        ("babyai", "torch", GAME),
+        ("coin_collector", "textworld", GAME),
+        ("crafter", "crafter", GAME),
+        ("alfworld", "alfworld", GAME),
+    ],
+)
+def test_a_recipe_runs_through_and_does_no_work_twice(name, needs, stages, benchmark, model_folder):
+    pytest.importorskip(needs)
+    if name == "alfworld":
+        archive_of_games()
+    line = f"{name} --tiny --model {model_folder} --teacher {model_folder} --games games.tar.xz"
+    figures = json.loads(benchmark("learning", f"{line} --json"))["stages"]
+    assert list(figures) == ["untrained", *stages]
+    out = Path("runs/learning", name)
+    for stage, row in figures.items():
+        played = read_logs(out / f"{stage}.test.jsonl")
+        assert row["success_rate"] == sum(e.reward == 1 for e in played) / len(played)
+        assert row["ci95"][0] <= row["success_rate"] <= row["ci95"][1]
+    assert [Run(out / stage).record["updates"] for stage in stages] == [1] * len(stages)
+    assert figures["cloning"]["thought_words"] is None
+    assert json.loads(benchmark("learning", f"{line} --json"))["stages"] == figures  # Seconds too.
+    assert len(benchmark("learning", line).splitlines()) == len(stages) + 2
+    with pytest.raises(SystemExit, match="another command"):
+        benchmark("learning", f"{line} --model other")
+
+
+def test_only_the_bootstrapped_run_counts_what_follows_a_turn_limit(
+    benchmark, model_folder, monkeypatch
+):
+    monkeypatch.setattr(Critic, "value", lambda self, h: self.head(h).squeeze(-1) + 0.5)
+    sizes = "--max-turns 1 --num-envs 2 --fragment 1 --updates 1 --episodes 1"
+    line = f"{model_folder} --env babyai:PutNextLocal {sizes}"  # One turn cannot win it.
+    figures = json.loads(benchmark("bootstrapping", line))
+    assert figures["bootstrapped"]["late_value_target"] == pytest.approx(0.9 * 0.5)
+    assert figures["terminated"]["late_value_target"] == 0
