@@ -57,10 +57,8 @@ def exactness(kind: str, dtype: torch.dtype, device: str, *, graphs: bool) -> di
         "gradient": _error(tiny.gradient(lm), tiny.gradient(plain)),
     }
     # In bf16, a router's near ties go either way, so a mixture of experts is checked in fp32 only.
-    if not max(errors.values()) < _TOLERANCES[dtype] and (kind, dtype) != (
-        "gpt_oss",
-        torch.bfloat16,
-    ):
+    checked = kind != "gpt_oss" or dtype == torch.float32
+    if checked and not max(errors.values()) < _TOLERANCES[dtype]:
         raise SystemExit(f"{kind} in {dtype} differs from the plain path: {errors}")
     return errors
 

@@ -147,7 +147,7 @@ def decode(
 ) -> list[Any]:
     """The operations of each step of sampling, with made-up tokens."""
     engine, traces = lm._pick(frozen=how["frozen"]), []
-    for part in lm._parts(prompts, [steps] * len(prompts)):
+    for part in lm.memory.cache_parts(prompts, [steps] * len(prompts)):
         decoding = engine.decode([prompts[i] for i in part], lm.tokens["inference"], how["cache"])
         next(decoding)
         for _ in range(steps):

@@ -1,14 +1,16 @@
 """What a model's tokens take in memory, how many fit, and what to lower when memory runs out."""
 
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 
-from torchrl_actprm._errors import ErrorHint
+from torchrl_actprm._errors import ActPRMWarning, ErrorHint
+from torchrl_actprm.data.reply import Tokens
 
 CACHES = "lower --num-envs, --num-thoughts or --max-tokens"
 GRAPH = "lower --tree-tokens"
@@ -104,6 +106,19 @@ class MemoryBudget:
         """How many sequences of this length one cache holds, up to ``most``."""
         fitting = most if self.cache_tokens is None else self.cache_tokens // max(1, length)
         return max(1, min(most, fitting))
+
+    def cache_parts(self, prompts: Sequence[Tokens], replies: Sequence[int]) -> list[list[int]]:
+        """Indices of the prompts, in parts that each fit one cache. Equal prompts stay together."""
+        lanes: dict[Tokens, list[int]] = {}
+        for index, prompt in enumerate(prompts):
+            lanes.setdefault(prompt, []).append(index)
+        length = max(len(p) + sum(replies[i] for i in members) for p, members in lanes.items())
+        if (size := self.rows(length, len(lanes))) < len(lanes):
+            message = "the contexts do not fit in memory at once, so each turn reads them anew"
+            warnings.warn(f"{message}; {CACHES}", ActPRMWarning, stacklevel=1)
+        members = list(lanes.values())
+        starts = range(0, len(members), size)
+        return [sorted(i for lane in members[at : at + size] for i in lane) for at in starts]
 
     def peak(self, length: int, *, rows: int, contexts: int, caches: int, tree_tokens: int) -> int:
         """The bytes beside the weights for an update on ``contexts`` of ``length`` tokens.

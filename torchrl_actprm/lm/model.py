@@ -301,9 +301,9 @@ class LanguageModel(nn.Module):
         if not frozen:
             return self._engine
         if self._origin != self.model.name_or_path:
-            base = folders.load(self._origin, self.model.dtype, self.model.device, self._quantize)[
-                0
-            ]
+            base, _ = folders.load(
+                self._origin, self.model.dtype, self.model.device, self._quantize
+            )
             if self.shares_prefixes:
                 enable_tree(base, self.chat.max_tokens)
             return self._set_base(base.eval().requires_grad_(False))
@@ -318,19 +318,6 @@ class LanguageModel(nn.Module):
         if length > self.chat.max_tokens:
             raise ActPRMError(f"{length} tokens exceed the context of {self.chat.max_tokens}")
         self.longest = max(self.longest, length)
-
-    def _parts(self, prompts: Sequence[Tokens], replies: Sequence[int]) -> list[list[int]]:
-        """Indices of the prompts, in parts that each fit one cache. Equal prompts stay together."""
-        lanes: dict[Tokens, list[int]] = {}
-        for index, prompt in enumerate(prompts):
-            lanes.setdefault(prompt, []).append(index)
-        length = max(len(p) + sum(replies[i] for i in members) for p, members in lanes.items())
-        if (size := self.memory.rows(length, len(lanes))) < len(lanes):
-            message = "the contexts do not fit in memory at once, so each turn reads them anew"
-            warnings.warn(f"{message}; {memory.CACHES}", ActPRMWarning, stacklevel=1)
-        members = list(lanes.values())
-        starts = range(0, len(members), size)
-        return [sorted(i for lane in members[at : at + size] for i in lane) for at in starts]
 
     def _count(self, spans: Sequence[Span], phase: str) -> TokenCount:
         for span in spans:
@@ -371,7 +358,7 @@ class LanguageModel(nn.Module):
         count = self.tokens["inference"]
         engine, drawn = self._pick(frozen=frozen), dict[int, Sample]()
         rule = {"max_tokens": max_tokens, "stop": stop, "sampling": sampling or Sampling()}
-        for part in self._parts(prompts, [max_tokens] * len(prompts)):
+        for part in self.memory.cache_parts(prompts, [max_tokens] * len(prompts)):
             decoding = engine.decode([prompts[i] for i in part], count, cache)
             with self._precision(), fused.casting_once():
                 drawn |= zip(part, sample(decoding, [seeds[i] for i in part], **rule), strict=True)  # type: ignore[arg-type]
@@ -389,7 +376,9 @@ class LanguageModel(nn.Module):
             return []
         engine, count = self._pick(frozen=frozen), self._count(spans, "inference")
         scores: dict[int, Scores] = {}
-        for part in self._parts([s.prompt for s in spans], [len(s.tokens) for s in spans]):
+        for part in self.memory.cache_parts(
+            [s.prompt for s in spans], [len(s.tokens) for s in spans]
+        ):
             own = [spans[index] for index in part]
             with self._precision():
                 found = score_spans(own, [engine.cached(own, count, cache)], [engine])

@@ -114,10 +114,8 @@ def _loop(
     )
     second = OwnPhase(spec, stored, settings, process_group) if has_two else None
     later = {} if second is None else second.parts()
-    loss, optimizer = (
-        make_loss(lm, spec.critic, settings),
-        Optimizer(lm, spec.critic, settings, process_group),
-    )
+    loss = make_loss(lm, spec.critic, settings)
+    optimizer = Optimizer(lm, spec.critic, settings, process_group)
     check_flatness = FlatnessCheck(settings)
 
     def updates(done: int) -> Generator[MetricsAndSamples, None, None]:

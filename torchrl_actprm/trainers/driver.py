@@ -56,22 +56,18 @@ class TrainingDriver:
         seconds_used: float = 0.0,
         tokens_used: float = 0.0,
     ) -> None:
-        self._spec, self.process_group, self._monitor, self.attempt = (
-            spec,
-            process_group,
-            monitor,
-            attempt,
-        )
+        self._spec = spec
+        self.process_group = process_group
+        self._monitor = monitor
+        self.attempt = attempt
         self._show, self._at_limit, self.folder = show and monitor is not None, False, folder
         seconds, tokens = spec.settings.time_limit, getattr(spec.settings, "token_limit", None)
         self._time_limit = None if seconds is None else seconds - seconds_used
         self._token_limit = None if tokens is None else tokens - tokens_used
         self._patience = budget.patience_of(spec.settings)
-        self._state, self._start, self._counted = (
-            TrainerState(),
-            time.monotonic(),
-            usage_of(spec.lm),
-        )
+        self._state = TrainerState()
+        self._start = time.monotonic()
+        self._counted = usage_of(spec.lm)
         self._light_state: dict[str, Any] = {}
         self._saved: int | None = None
         self._stop = SafeStop(safe=lambda: not self._loop.optimizer.moved)

@@ -48,10 +48,8 @@ class Phase:
         reward: ThoughtReward,
     ) -> None:
         rollouts = settings.num_thoughts if settings.mode == "rollouts" else 1
-        steps, workers = (
-            math.ceil(settings.steps_per_update / process_group.world_size),
-            max(1, settings.workers),
-        )
+        steps = math.ceil(settings.steps_per_update / process_group.world_size)
+        workers = max(1, settings.workers)
         rows = min(settings.episodes_at_once, math.ceil(steps / workers))
         env = LogReplayEnv(
             episodes,

@@ -100,10 +100,8 @@ def _filled(message: Record, parts: list[Part]) -> Record:
     text, previous = None, None
     for part in (part for part in parts if part.kind == "text"):
         glued = message["role"] == "assistant" and previous and (previous.glued or part.glued)
-        text, previous = (
-            part.value if text is None else text + "\n" * (not glued) + part.value,
-            part,
-        )
+        text = part.value if text is None else text + "\n" * (not glued) + part.value
+        previous = part
     message = message | {"content": text}
     if thoughts := [part.value for part in parts if part.kind == "thought"]:
         message["reasoning_content"] = "\n".join(thoughts)
