@@ -42,25 +42,33 @@ def exactness(kind: str, dtype: torch.dtype, device: str, *, graphs: bool) -> di
     lm = LanguageModel(model, tokenizer, lora=2, tree_tokens=128, cuda_graphs=graphs)
     if not lm.shares_prefixes:
         raise SystemExit(f"{kind} fell to the plain path in {dtype}")
-    for each in (lm, plain):
+    rounded = LanguageModel(
+        tiny.model(kind).to(device, dtype), tokenizer, lora=2, share_prefixes=False
+    )
+    for each in (lm, plain, rounded):
         common.fill_adapter(each)
     trunk = tuple(random.Random(0).choices(range(300), k=300))
     prompts = [trunk, trunk, trunk[:40]]
     samples = lm.generate(prompts, seeds=range(3), max_tokens=12, stop=lambda tokens: False)
     spans = [Span(prompt, s.tokens) for prompt, s in zip(prompts, samples, strict=True)]
     wanted, scored = (torch.cat(each.score(spans)) for each in (plain, lm))
-    for each in (lm, plain):
+    for each in (lm, plain, rounded):
         each.backward([spans], lambda _, scores: sum(score.log_probs.sum() for score in scores))
+    slope = tiny.gradient(plain)
     errors = {
         "samples": _error(torch.tensor([p for s in samples for p in s.log_probs]), wanted),
         "scores": _error(scored, wanted),
-        "gradient": _error(tiny.gradient(lm), tiny.gradient(plain)),
+        "gradient": _error(tiny.gradient(lm), slope),
     }
+    # Rounding alone moves the tiny Gemma 4's gradient by almost half, on the plain path too.
+    rounding = _error(tiny.gradient(rounded), slope)
+    limits = dict.fromkeys(errors, _TOLERANCES[dtype])
+    limits["gradient"] += rounding
     # In bf16, a router's near ties go either way, so a mixture of experts is checked in fp32 only.
     checked = kind != "gpt_oss" or dtype == torch.float32
-    if checked and not max(errors.values()) < _TOLERANCES[dtype]:
+    if checked and not all(errors[name] < limits[name] for name in errors):
         raise SystemExit(f"{kind} in {dtype} differs from the plain path: {errors}")
-    return errors
+    return errors | {"gradient_of_the_plain_path": rounding}
 
 
 def _measured(options: Namespace, work: Any, *arguments: Any) -> dict[str, Any]:

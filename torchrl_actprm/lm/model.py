@@ -26,7 +26,7 @@ from torchrl_actprm.lm.engine.base import Engine, Features
 from torchrl_actprm.lm.engine.logits import score_spans
 from torchrl_actprm.lm.engine.plain import PlainEngine
 from torchrl_actprm.lm.engine.sampling import sample
-from torchrl_actprm.lm.engine.support import enable_tree
+from torchrl_actprm.lm.engine.support import enable_tree, keep_soft_cap
 from torchrl_actprm.lm.engine.tree_engine import TreeEngine
 from torchrl_actprm.lm.spans import Sample, Sampling, Scores, Span, TokenCount
 
@@ -112,6 +112,7 @@ class LanguageModel(nn.Module):
         if lora == 0 and not frozen and getattr(model, "is_quantized", False):
             raise ActPRMError("quantized weights cannot be trained; give a LoRA rank above 0")
 
+        keep_soft_cap(model)
         share_prefixes &= engine is None
         if share_prefixes and (obstacle := enable_tree(model.eval(), max_tokens)) is not None:
             message = f"{type(model).__name__} shares no prefixes, and so is slow, as {obstacle}"

@@ -90,7 +90,8 @@ class RLSettings(SamplingSettings):
     @classmethod
     def for_device(cls, device: str, **changes: Any) -> Self:
         """The defaults under ``changes``, with smaller updates and validations on ``"cpu"``."""
-        return cls(**(CPU_SIZES if device == "cpu" else {}) | changes)
+        sizes: dict[str, Any] = CPU_SIZES if device == "cpu" else {}
+        return cls(**sizes | changes)
 
     @property
     def rollouts(self) -> int:

@@ -83,15 +83,21 @@ def _trial_obstacle(model: PreTrainedModel) -> str | None:
     return None if error_share <= _TOLERANCE else f"a trial was off by {error_share:.2%}"
 
 
+def keep_soft_cap(model: PreTrainedModel) -> None:
+    """SDPA cannot cap attention scores, and transformers 5.17 uses it all the same."""
+    config = model.config.get_text_config()
+    if getattr(config, "attn_logit_softcapping", None) and config._attn_implementation == "sdpa":
+        _use_attention(model, "eager")
+
+
 def enable_tree(model: PreTrainedModel, max_tokens: int) -> str | None:
     """Switch ``model`` to tree attention, or leave it as it was and return the reason."""
     if (obstacle := _config_obstacle(model, max_tokens)) is not None:
         return obstacle
     config = model.config.get_text_config()
     own, caps = config._attn_implementation, getattr(config, "attn_logit_softcapping", None)
-    _use_attention(
-        model, EAGER_IMPLEMENTATION if caps or not model._supports_sdpa else IMPLEMENTATION
-    )
+    eager = caps or not model._supports_sdpa
+    _use_attention(model, EAGER_IMPLEMENTATION if eager else IMPLEMENTATION)
     follow_plans(model)
     # A model on the meta device has shapes, but no numbers to compare.
     if model.device.type != "meta" and (obstacle := _trial_obstacle(model)) is not None:
