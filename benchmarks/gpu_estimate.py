@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM
 from speed import workloads
 from torchrl_actprm.data import Context
 from torchrl_actprm.lm import LanguageModel, Span, memory, weights
-from torchrl_actprm.lm.engine import attention, fused
+from torchrl_actprm.lm.engine import attention, fused, tree_engine
 from torchrl_actprm.lm.memory import GIB
 
 RUNTIME_GIB = 1.0  # For the CUDA context and the libraries' workspaces.
@@ -124,6 +124,19 @@ def cuda_kernels(shapes: set[Any]) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def first_trees(count: int, trees: list[Any]) -> Iterator[None]:
+    """An update's ``trees`` are alike here and run in turn, so a few show the peak of all."""
+    split = tree_engine.split_groups
+
+    def first(*arguments: Any) -> list[Any]:
+        trees.extend(split(*arguments))
+        return trees[:count]
+
+    with patch.object(tree_engine, "split_groups", first):
+        yield
+
+
 def load(options: argparse.Namespace) -> tuple[LanguageModel, float]:
     """The model as it would be on that card, and the bytes of its weights."""
     config = workloads.shape_config(options.model, options.layers)
@@ -169,7 +182,8 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
     prompts = [text(length) for _ in range(options.contexts)]
     groups = [[Span(p, text(160)) for _ in range(thoughts)] for p in prompts]
     at_once = [prompt for prompt in prompts[: options.envs] for _ in range(thoughts)]
-    with cuda_kernels(shapes), meter:
+    trees: list[Any] = []
+    with cuda_kernels(shapes), first_trees(options.trees, trees), meter:
         moments = [torch.empty_like(p) for p in lm.trainable_parameters() * 3]  # With the weights.
         decode(lm, meter, at_once, 2, frozen=True, cache="hindsight")
         shapes.clear()
@@ -187,6 +201,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
     estimate += 4 / 3 * sum(moment.nbytes for moment in moments)
     return {
         "tree_tokens": lm.tree_tokens,
+        "trees_an_update": len(trees),
         "operations_a_token": len(traces[0]),
         "of_which_are_not_views": sum(not key[0].is_view for key in traces[0]),
         "decoding_steps": len(traces),
@@ -207,6 +222,7 @@ def main(arguments: list[str] | None = None) -> None:
     add("--gib", type=float, default=24, help="the card's memory")
     add("--quantize", choices=["none", "nf4", "int8"], default="none")
     add("--contexts", type=int, default=16, help="of an update, which share nothing")
+    add("--trees", type=int, default=2, help="how many of the update's trees to run")
     add("--tokens", type=int, default=8192, help="of a context")
     add("--envs", type=int, default=4, help="contexts that are sampled at once")
     add("--thoughts", type=int, default=4)
