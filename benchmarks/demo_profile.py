@@ -32,13 +32,13 @@ def main() -> None:
     start = time.perf_counter()
     from torchrl_actprm import cli
     from torchrl_actprm.lm import model
-    from torchrl_actprm.lm.engine import cache, engines, sampling, segments
+    from torchrl_actprm.lm.engine import cache, sampling, segments, tree_engine
 
     for name, owner, attribute in [
         ("sampling and scoring", cache, "run_planned"),
         ("training, forward", segments, "run_planned"),
         ("training, backward", segments.Segment, "backward"),
-        ("logits", engines.TreeEngine, "head"),
+        ("logits", tree_engine.TreeEngine, "head"),
         ("logits", model, "score_spans"),
         ("logits", sampling, "log_distribution"),
     ]:
