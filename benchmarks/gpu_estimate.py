@@ -125,16 +125,16 @@ def cuda_kernels(shapes: set[Any]) -> Iterator[None]:
 
 
 @contextmanager
-def first_trees(count: int, trees: list[Any]) -> Iterator[None]:
-    """An update's ``trees`` are alike here and run in turn, so a few show the peak of all."""
-    split = tree_engine.split_groups
+def first_trees(count: int) -> Iterator[list[Any]]:
+    """Run only this many of an update's trees, which are alike here. Yields a list of them all."""
+    split, trees = tree_engine.split_groups, list[Any]()
 
     def first(*arguments: Any) -> list[Any]:
-        trees.extend(split(*arguments))
+        trees[:] = split(*arguments)
         return trees[:count]
 
     with patch.object(tree_engine, "split_groups", first):
-        yield
+        yield trees
 
 
 def load(options: argparse.Namespace) -> tuple[LanguageModel, float]:
@@ -182,8 +182,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
     prompts = [text(length) for _ in range(options.contexts)]
     groups = [[Span(p, text(160)) for _ in range(thoughts)] for p in prompts]
     at_once = [prompt for prompt in prompts[: options.envs] for _ in range(thoughts)]
-    trees: list[Any] = []
-    with cuda_kernels(shapes), first_trees(options.trees, trees), meter:
+    with cuda_kernels(shapes), first_trees(options.trees) as trees, meter:
         moments = [torch.empty_like(p) for p in lm.trainable_parameters() * 3]  # With the weights.
         decode(lm, meter, at_once, 2, frozen=True, cache="hindsight")
         shapes.clear()
