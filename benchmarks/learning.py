@@ -127,7 +127,8 @@ class RecipeRun:
         transcripts = self.out / f"{name}.jsonl"
         flags = self._model(stage) | self.recipe["test"] | {"split": self.options.split}
         flags |= {"think": False} if stage is None else {}
-        flags |= {"episodes": 1} if self.options.tiny else {}
+        episodes = 1 if self.options.tiny else self.options.episodes
+        flags |= {} if episodes is None else {"episodes": episodes}
         flags |= {"transcripts": transcripts, "overwrite": True, "json": True}
         record = self._once(name, ["eval", self.recipe.get("test_env", self.env)], flags)
         result = json.loads(record["printed"])
@@ -179,6 +180,7 @@ def main(arguments: list[str] | None = None) -> None:
     add("--games", type=Path, default=Path("../shared/data/alfworld_games.tar.xz"))
     add("--stages", nargs="+", help="run only these, and those that they build on")
     add("--split", choices=["validation", "test"], default="test", help="tune on validation")
+    add("--episodes", type=int, help="tasks that each stage plays, in place of the recipe's")
     add("--tiny", action="store_true", help="shrink every budget, to check that it runs")
     add("--json", action="store_true")
     options = parser.parse_args(arguments)

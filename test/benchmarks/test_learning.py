@@ -4,6 +4,7 @@ import importlib
 import json
 import tarfile
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -43,7 +44,7 @@ def archive_of_games():
         ("memory", "torch", ["cloning", "start", "bandit", "rollouts"]),
         ("rl", "torch", ["cloning", "start", "gae", "vtrace", "group"]),
         ("babyai", "torch", GAME),
-        ("coin_collector", "textworld", GAME),
+        ("coin_collector", "textworld", ["cloning", "train", "rl"]),
         ("crafter", "crafter", GAME),
         ("alfworld", "alfworld", GAME),
     ],
@@ -66,6 +67,26 @@ def test_a_recipe_runs_through_and_does_no_work_twice(name, needs, stages, bench
     assert len(benchmark("learning", line).splitlines()) == len(stages) + 2
     with pytest.raises(SystemExit, match="another command"):
         benchmark("learning", f"{line} --model other")
+
+
+def test_the_chart_has_a_bar_and_an_interval_for_each_stage(benchmark):
+    stages = {
+        "cloning": {"success_rate": 0.25, "ci95": [0, 0.5]},
+        "a<b": {"success_rate": 1, "ci95": [0.75, 1]},
+    }
+    Path("one.json").write_text(json.dumps({"name": "maze", "split": "test", "stages": stages}))
+    benchmark("learning_chart", "one.json --out chart.svg")
+    svg = ElementTree.parse("chart.svg")
+    texts = {text.text: text for text in svg.iterfind("{*}text")}
+    assert {"maze", "cloning", "a<b"} <= texts.keys()
+    ticks = [float(line.get("x1")) for line in svg.iterfind("{*}line[@stroke='#ddd']")]
+    ends = [float(bar.get("x")) + float(bar.get("width")) for bar in svg.iterfind("{*}rect[@x]")]
+    assert ends == [ticks[1], ticks[4]]
+    intervals = svg.iterfind("{*}line[@stroke='#222']")
+    assert [(float(line.get("x1")), float(line.get("x2"))) for line in intervals] == [
+        (ticks[0], ticks[2]),
+        (ticks[3], ticks[4]),
+    ]
 
 
 def test_only_the_bootstrapped_run_counts_what_follows_a_turn_limit(
