@@ -45,7 +45,7 @@ def archive_of_games():
         ("rl", "torch", ["cloning", "start", "gae", "vtrace", "group"]),
         ("babyai", "torch", GAME),
         ("coin_collector", "textworld", ["cloning", "train", "rl"]),
-        ("crafter", "crafter", GAME),
+        ("crafter", "crafter", ["cloning", "train", "rl"]),
         ("alfworld", "alfworld", GAME),
     ],
 )
