@@ -45,8 +45,9 @@ def _train(options: argparse.Namespace, *, bootstrap: bool) -> dict[str, Any]:
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, options.updates)
     targets = []
     for batch in collector:
-        if not bootstrap:
-            batch["next", "terminated"] = batch["next", "done"].clone()
+        if not bootstrap:  # The estimator refuses a termination that ends no episode.
+            for flag in ("terminated", "episode_end"):
+                batch["next", flag] = batch["next", "done"].clone()
         for minibatch in (batch := estimate(batch)).chunk(2):
             loss.backward(minibatch)
             torch.nn.utils.clip_grad_norm_(

@@ -89,11 +89,12 @@ def test_the_chart_has_a_bar_and_an_interval_for_each_stage(benchmark):
     ]
 
 
-def test_only_the_bootstrapped_run_counts_what_follows_a_turn_limit(
-    benchmark, model_folder, monkeypatch
+@pytest.mark.parametrize("max_turns", [1, 2], ids=["turn limit", "cut"])
+def test_only_the_bootstrapped_run_counts_what_follows_a_truncation(
+    max_turns, benchmark, model_folder, monkeypatch
 ):
     monkeypatch.setattr(Critic, "value", lambda self, h: self.head(h).squeeze(-1) + 0.5)
-    sizes = "--max-turns 1 --num-envs 2 --fragment 1 --updates 1 --episodes 1"
+    sizes = f"--max-turns {max_turns} --num-envs 2 --fragment 1 --updates 1 --episodes 1"
     line = f"{model_folder} --env babyai:PutNextLocal {sizes}"  # One turn cannot win it.
     figures = json.loads(benchmark("bootstrapping", line))
     assert figures["bootstrapped"]["late_value_target"] == pytest.approx(0.9 * 0.5)
