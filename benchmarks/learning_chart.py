@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
+from torchrl_actprm.report.charts import Axis
+
 _WIDTH, _LEFT, _FULL = 720, 230, 440  # In pixels. A bar of 100% is _FULL long.
+_x = Axis(low=0, high=1, step=0.25, start=_LEFT, end=_LEFT + _FULL)
 _TOP, _ROW, _GAP = 52, 18, 14
 _BASELINES = {"untrained": "#b8bcc2", "cloning": "#5b8fc7"}
 _THINKING, _INK = "#e58a3c", "#222"
@@ -15,10 +18,6 @@ _THINKING, _INK = "#e58a3c", "#222"
 def _add(parent: Element, tag: str, text: str | None = None, **attributes: object) -> None:
     named = {name.replace("_", "-"): str(value) for name, value in attributes.items()}
     SubElement(parent, tag, named).text = text
-
-
-def _x(share: float) -> float:
-    return round(_LEFT + share * _FULL, 1)
 
 
 def _bar(svg: Element, y: int, stage: str, figures: dict[str, Any]) -> None:
@@ -39,7 +38,7 @@ def draw(records: list[dict[str, Any]]) -> Element:
     splits = " and ".join(dict.fromkeys(record["split"] for record in records)).capitalize()
     title = f"{splits} tasks won, with 95% intervals. Orange agents think before they act."
     _add(svg, "text", title, x=12, y=20, font_size=14)
-    for share in (0, 0.25, 0.5, 0.75, 1):
+    for share in _x.ticks:
         _add(svg, "line", x1=_x(share), x2=_x(share), y1=_TOP - 4, y2=bottom, stroke="#ddd")
         _add(svg, "text", f"{share:.0%}", x=_x(share), y=_TOP - 9, text_anchor="middle")
     y = _TOP
