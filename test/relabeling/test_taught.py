@@ -79,6 +79,13 @@ def test_replies_that_never_repeat_compete_with_each_other_and_not_with_calls():
     assert best_explained(steps, 1) == set(range(7))
 
 
+def test_commands_that_never_repeat_keep_the_mix_of_their_verbs():
+    steps = [ScoredStep(f"take mug {i}", -i, 0) for i in range(4)]
+    steps += [ScoredStep(f"put mug {i}", -10 - i, 0) for i in range(4)]
+    steps += [ScoredStep("heat mug", -21, 0), ScoredStep("cool mug", -20, 0)]
+    assert best_explained(steps, 0.5) == {0, 1, 4, 5, 9}
+
+
 def test_the_teachers_best_thoughts_come_first_and_then_the_models_own(tmp_path, teacher):
     loaded, load = [], labellers.load_frozen
 

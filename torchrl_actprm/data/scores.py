@@ -39,17 +39,25 @@ class ScoredStep(NamedTuple):
         return cls(action_kind(message), score, extra[NO_THOUGHT_SCORE])
 
 
+def _verb(kind: Hashable) -> Hashable:
+    return f"{kind.partition(' ')[0]} ..." if isinstance(kind, str) else kind
+
+
 def best_explained(steps: Sequence[ScoredStep], share: float) -> set[int]:
     """The indices of this share of the steps, with the mix of actions that all of them have.
 
     Steps are ranked within their kind of action: the tools called, or the text of a reply. Over all
-    the steps, the actions that are easiest to explain would crowd out the rest. Kinds too rare to
-    earn one place are ranked together, calls with calls and replies with replies.
+    the steps, the actions that are easiest to explain would crowd out the rest. Replies too rare to
+    earn one place are ranked by their first word, which is a command's verb. Kinds that are still
+    too rare are ranked together, calls with calls and replies with replies.
     """
-    counts = Counter(step.kind for step in steps)
+    kinds = [step.kind for step in steps]
+    for wider in (_verb, type):
+        counts = Counter(kinds)
+        kinds = [kind if counts[kind] * share >= 1 else wider(kind) for kind in kinds]
     groups: defaultdict[Hashable, list[int]] = defaultdict(list)
-    for index, step in enumerate(steps):
-        groups[step.kind if counts[step.kind] * share >= 1 else type(step.kind)].append(index)
+    for index, kind in enumerate(kinds):
+        groups[kind].append(index)
     places = {kind: math.floor(share * len(group)) for kind, group in groups.items()}
     spare = max(1, round(share * len(steps))) - sum(places.values())
     for kind in sorted(groups, key=lambda k: places[k] - share * len(groups[k]))[:spare]:
