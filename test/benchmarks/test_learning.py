@@ -45,8 +45,8 @@ def archive_of_games():
         ("rl", "torch", ["cloning", "start", "gae", "vtrace", "group"]),
         ("babyai", "torch", GAME),
         ("coin_collector", "textworld", ["cloning", "train", "rl"]),
-        ("crafter", "crafter", ["cloning", "train", "rl"]),
-        ("alfworld", "alfworld", GAME),
+        ("crafter", "crafter", GAME),
+        ("alfworld", "alfworld", ["cloning", "start", "distilled", "rl"]),
     ],
 )
 def test_a_recipe_runs_through_and_does_no_work_twice(name, needs, stages, benchmark, model_folder):
