@@ -146,7 +146,7 @@ def load(options: argparse.Namespace) -> tuple[LanguageModel, float]:
     size = sum(p.nbytes for p in model.parameters())
     size -= linear * {"none": 0, "int8": 1, "nf4": 2 - _NF4_BYTES}[options.quantize]
     tokenizer = workloads.word_tokenizer("system user assistant", 1000)
-    with patch.object(memory, "free_memory", lambda _: (options.gib - RUNTIME_GIB) * GIB - size):
+    with patch.object(memory, "free_memory", lambda *_: (options.gib - RUNTIME_GIB) * GIB - size):
         context = Context(max_tokens=options.tokens)
         lm = LanguageModel(model, tokenizer, context=context)
     lm._precision = nullcontext  # The meta device has no autocast.

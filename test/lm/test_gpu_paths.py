@@ -91,7 +91,7 @@ def test_padded_keys_and_a_split_update_give_the_same_gradient(spans, budget, sh
 
 def test_little_memory_splits_updates_and_caches_and_changes_no_result(monkeypatch):
     roomy = tiny.language_model()
-    monkeypatch.setattr(memory, "free_memory", lambda device: 200 * roomy.memory.costs.cached)
+    monkeypatch.setattr(memory, "free_memory", lambda *_: 200 * roomy.memory.costs.cached)
     lm, held = tiny.language_model(tree_tokens=16), []
     prompts = [(first, *range(35)) for first in range(6)]
     options = {"seeds": range(6), "max_tokens": 3, "stop": lambda _: False}
@@ -107,6 +107,17 @@ def test_little_memory_splits_updates_and_caches_and_changes_no_result(monkeypat
     )
     check_swept(lm, [[Span(prompt, (1, 2))] for prompt in prompts])
     assert 0 < max(held) <= 37
+
+
+@pytest.mark.parametrize("spare", [100_000, 0, -4])
+def test_a_cpu_budgets_only_the_memory_that_the_weights_leave(monkeypatch, spare):
+    model = tiny.model("llama")
+    sizes = {"SC_PAGE_SIZE": 1, "SC_PHYS_PAGES": 4 * model.num_parameters() + spare}
+    with monkeypatch.context() as patch:
+        patch.setattr(memory.os, "sysconf", sizes.get)
+        lm = LanguageModel(model, tiny.tokenizer(), lora=2, tree_tokens=8)
+    assert lm.memory.free == max(0, spare)
+    check_swept(lm, [[Span((first, *range(12)), (1, 2))] for first in range(3)])
 
 
 def test_running_out_of_memory_for_shared_states_names_the_flags_that_shrink_them(monkeypatch):

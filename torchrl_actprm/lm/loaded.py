@@ -64,7 +64,8 @@ class LoadedModel(nn.Module):
             end_tokens=[ends] if isinstance(ends, int) else ends or (),
         )
         self.tokens = {"inference": TokenCount(), "training": TokenCount()}
-        self.memory = memory.MemoryBudget.of(config, model.dtype, model.device)
+        size = sum(parameter.nbytes for parameter in model.parameters())
+        self.memory = memory.MemoryBudget.of(config, model.dtype, model.device, size)
         self.tree_tokens = self.memory.tree_tokens if tree_tokens is None else tree_tokens
         self._autocast, self.longest = autocast, 0
         self._has_usual_adapter = isinstance(lora, int) and lora > 0 and not frozen

@@ -22,13 +22,16 @@ _FEWEST_TREE_TOKENS = 128
 _CACHE_SHARE, _SHARED_SHARE, _SEGMENT_SHARE = 0.42, 0.28, 0.22
 
 
-def free_memory(device: torch.device) -> int | None:
-    """In bytes. A CPU counts all its memory, so that a run does not depend on its neighbours."""
+def free_memory(device: torch.device, weights: int) -> int | None:
+    """The bytes that are free beside a loaded model, whose weights take ``weights`` bytes.
+
+    A CPU counts all its other memory, so that a run does not depend on its neighbours.
+    """
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + unused
     if device.type == "cpu" and hasattr(os, "sysconf"):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return max(0, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") - weights)
     return None
 
 
@@ -89,8 +92,8 @@ class MemoryBudget:
     shared_tokens: int | None
 
     @classmethod
-    def of(cls, config: Any, dtype: torch.dtype, device: torch.device) -> Self:
-        costs, free = TokenCosts.of(config, dtype), free_memory(device)
+    def of(cls, config: Any, dtype: torch.dtype, device: torch.device, weights: int) -> Self:
+        costs, free = TokenCosts.of(config, dtype), free_memory(device, weights)
         tree_tokens = _TREE_TOKENS.get(device.type, _TREE_TOKENS["cuda"])
         if free is None:
             return cls(costs, None, tree_tokens, None, None)
@@ -127,7 +130,9 @@ class MemoryBudget:
         """
         costs = self.costs
         cache = self.rows(length, rows) * length * costs.cached
-        shared = min(contexts * length, max(length, self.shared_tokens or contexts * length))
+        shared = contexts * length
+        if self.shared_tokens is not None:
+            shared = min(shared, max(length, self.shared_tokens))
         training = shared * costs.shared + min(tree_tokens, contexts * length) * costs.trained
         # Only the base model's cache outlives the start of an update.
         return max(caches * cache, max(0, caches - 1) * cache + training)

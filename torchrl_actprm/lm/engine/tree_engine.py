@@ -51,8 +51,8 @@ class TreeEngine:
     def _cache(self, name: str, tokens: TokenCount, prompts: Sequence[Tokens]) -> PrefixCache:
         """A cache never shrinks, so one that would outgrow the budget is replaced."""
         shape = len(set(prompts)), max(map(len, prompts))
-        known = self._caches.get(name)
-        if known is None or (self._cache_tokens and known.size_for(*shape) > self._cache_tokens):
+        known, limit = self._caches.get(name), self._cache_tokens
+        if known is None or (limit is not None and known.size_for(*shape) > limit):
             self._caches[name] = PrefixCache(self.model, tokens, recurrent=self._is_recurrent)
         return self._caches[name]
 
