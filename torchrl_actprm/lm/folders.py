@@ -17,15 +17,18 @@ from transformers import (
     AutoTokenizer,
     BitsAndBytesConfig,
 )
-from transformers.utils import logging
+from transformers.modeling_utils import load_state_dict
+from transformers.utils import cached_file, logging
+from transformers.utils.hub import get_checkpoint_shard_files
 
 from torchrl_actprm._choices import Quantize
 from torchrl_actprm._errors import ActPRMError, check_choice, require
 from torchrl_actprm.data.context import Context
-from torchrl_actprm.data.files import read_versioned, write_versioned
+from torchrl_actprm.data.files import PathLike, read_versioned, write_versioned
 from torchrl_actprm.lm.chat.encoding import Chat
 from torchrl_actprm.lm.chat.forms import FORMS_VERSION
 from torchrl_actprm.lm.engine import cpu
+from torchrl_actprm.lm.fingerprints import fingerprint_of
 from torchrl_actprm.lm.integrity import check_files
 
 FORMAT_VERSION = 1
@@ -75,6 +78,45 @@ def base_of(source: str) -> str:
         raise ActPRMError(f"the adapter in {source} does not name its base model")
     # An adapter records this name, and must load from any directory.
     return str(Path(base).resolve()) if Path(base).is_dir() else base
+
+
+def _weight_files(source: str) -> list[str]:
+    """The files that transformers would load. Those of a hub model are downloaded, once."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if whole := cached_file(source, name, _raise_exceptions_for_missing_entries=False):
+            return [whole]
+        listing = f"{name}.index.json"
+        if index := cached_file(source, listing, _raise_exceptions_for_missing_entries=False):
+            return get_checkpoint_shard_files(source, index)[0]
+    raise OSError("it holds no weights")
+
+
+def stored_fingerprint(source: PathLike) -> str:
+    """Name a stored model's weights by their content, without loading the model.
+
+    This is the model's ``LanguageModel.fingerprint()`` too, unless loading rearranges its tensors,
+    as it does for quantized, multimodal and mixture-of-experts models.
+
+    Args:
+        source: a hub name, a model folder or an adapter's folder, whose base counts too.
+
+    Examples:
+        >>> from torchrl_actprm.lm import stored_fingerprint
+        >>> len(stored_fingerprint("HuggingFaceTB/SmolLM2-135M-Instruct"))
+        64
+    """
+    check_files(source)
+    check_files(base := base_of(str(source)))
+    try:
+        files = _weight_files(base)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise ActPRMError(
+            f"cannot load {base!r}; give a causal LM's hub name or folder ({cause})"
+        ) from error
+    if is_adapter(str(source)):
+        files.append(str(max(Path(source).glob("adapter_model.*"))))
+    return fingerprint_of(map(load_state_dict, files))
 
 
 def _load_with_tokenizer(source: str, load_base: Callable[[str], Any]) -> tuple[Any, Any]:

@@ -24,6 +24,7 @@ from torchrl_actprm.lm.engine.base import Engine
 from torchrl_actprm.lm.engine.plain import PlainEngine
 from torchrl_actprm.lm.engine.support import enable_tree, keep_soft_cap
 from torchrl_actprm.lm.engine.tree_engine import TreeEngine
+from torchrl_actprm.lm.fingerprints import fingerprint_of
 from torchrl_actprm.lm.spans import TokenCount
 
 
@@ -152,6 +153,14 @@ class LoadedModel(nn.Module):
             "template": self.chat.forms,
             "forms_version": self.chat.forms_version,
         }
+
+    def fingerprint(self) -> str:
+        """Name the weights as they are now, base and adapter, by their content.
+
+        It is the same on any device, in fp32 and bf16, and with or without an untrained adapter.
+        A ``frozen`` model's adapter is merged into its base, which gives other weights.
+        """
+        return fingerprint_of([dict(self.model.named_parameters())])
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
