@@ -5,10 +5,9 @@ from typing import Annotated, Any
 import typer
 
 from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._files import check_unlocked, check_writable
 from torchrl_actprm.cli import options, policies
 from torchrl_actprm.data import successful, write_logs
-from torchrl_actprm.data.files import check_writable
-from torchrl_actprm.data.locks import check_unlocked
 from torchrl_actprm.settings import EVAL_EPISODES, EVAL_TEMPERATURE
 from torchrl_actprm.worlds.base import Split
 

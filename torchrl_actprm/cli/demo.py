@@ -8,13 +8,13 @@ import typer
 
 from torchrl_actprm._choices import Decoding
 from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._files import check_unused
 from torchrl_actprm._progress import note
 from torchrl_actprm.cli import demo_lookup, options
 from torchrl_actprm.cli.compare import report
 from torchrl_actprm.cli.evaluate import describe
 from torchrl_actprm.cli.learn import print_summary
 from torchrl_actprm.data import Episode, write_logs
-from torchrl_actprm.data.files import check_unused
 from torchrl_actprm.settings import EVAL_TEMPERATURE, ActPRMSettings
 
 UPDATES, EPISODES = 40, 16

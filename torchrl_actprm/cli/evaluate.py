@@ -8,12 +8,11 @@ import typer
 
 from torchrl_actprm._choices import Decoding
 from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._files import check_unlocked, check_writable
 from torchrl_actprm._progress import note
 from torchrl_actprm.cli import options, policies, reading
 from torchrl_actprm.cli.offline import evaluate_offline
 from torchrl_actprm.data import write_logs
-from torchrl_actprm.data.files import check_writable
-from torchrl_actprm.data.locks import check_unlocked
 from torchrl_actprm.settings import EVAL_EPISODES, EVAL_TEMPERATURE
 from torchrl_actprm.worlds.base import Split
 

@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._files import write_whole
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm.cli import options, reading
 from torchrl_actprm.data import Conversation, Message, read_examples
-from torchrl_actprm.data.files import write_whole
 from torchrl_actprm.data.reply import Thought
 from torchrl_actprm.data.tool_calls import arguments_of
 from torchrl_actprm.data.values import Record, dumps

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from torchrl_actprm._files import check_unused
 from torchrl_actprm._progress import duration
 from torchrl_actprm.cli import options, reading
 from torchrl_actprm.cli.config import configurable
-from torchrl_actprm.data.files import check_unused
 from torchrl_actprm.settings import ActPRMSettings, SFTSettings, check_extras
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ import typer
 
 from torchrl_actprm._choices import Quantize
 from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._files import PathLike
 from torchrl_actprm._progress import note
 from torchrl_actprm.data import Context, read_examples
-from torchrl_actprm.data.files import PathLike
 from torchrl_actprm.settings import PRESET_CONTEXTS, ActPRMSettings, Preset, check_extras
 from torchrl_actprm.worlds.moves import ActionForm
 

@@ -9,10 +9,11 @@ from typing import Annotated, Any
 import typer
 
 from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._files import check_writable
 from torchrl_actprm._progress import note
 from torchrl_actprm.cli.options import Given
 from torchrl_actprm.data import Columns, Episode, LogReader, successful
-from torchrl_actprm.data.files import check_writable, read_records
+from torchrl_actprm.data.files import read_records
 from torchrl_actprm.data.formats.schemas import read_tools
 from torchrl_actprm.data.logs import warn_of
 from torchrl_actprm.data.reply import View

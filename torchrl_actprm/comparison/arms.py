@@ -12,15 +12,10 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
+from torchrl_actprm._files import PathLike, write_versioned
 from torchrl_actprm._progress import note, progress_bar
 from torchrl_actprm.data import Episode, read_logs
-from torchrl_actprm.data.files import (
-    RUN_FORMAT,
-    RUN_RECORD,
-    PathLike,
-    read_versioned,
-    write_versioned,
-)
+from torchrl_actprm.data.files import RUN_FORMAT, RUN_RECORD, read_versioned
 from torchrl_actprm.data.resumable import ResumableFile
 from torchrl_actprm.data.traces import lines_of
 from torchrl_actprm.lm import LanguageModel

@@ -13,18 +13,12 @@ from typing import Any, get_args
 from filelock import FileLock, Timeout
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
+from torchrl_actprm._files import PathLike, write_versioned
 from torchrl_actprm.comparison.arms import Arms, Loader, total
 from torchrl_actprm.comparison.results import cells, score_file, summarise
 from torchrl_actprm.comparison.test_suite import TestSuite
 from torchrl_actprm.data import Episode, split_by_task
-from torchrl_actprm.data.files import (
-    RUN_FORMAT,
-    RUN_LOCK,
-    RUN_RECORD,
-    PathLike,
-    check_new_run,
-    write_versioned,
-)
+from torchrl_actprm.data.files import RUN_FORMAT, RUN_LOCK, RUN_RECORD, check_new_run
 from torchrl_actprm.data.formats.canonical import episode_record
 from torchrl_actprm.data.tasks import task_of
 from torchrl_actprm.data.values import Record

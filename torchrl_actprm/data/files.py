@@ -1,20 +1,15 @@
-"""JSON files in and out. Every error names its place, and a failed write leaves no file."""
+"""Reading the package's own JSON files. Every error names its place."""
 
-import json
-import os
-import re
-import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TextIO, TypeVar
+from typing import Any, TypeVar
 
 from torchrl_actprm._errors import ActPRMError, at
+from torchrl_actprm._files import PathLike, check_unused
 from torchrl_actprm.data.sources import file_records
 from torchrl_actprm.data.values import expect
 
 T = TypeVar("T")
-PathLike = str | os.PathLike[str]
 RUN_FORMAT = 1
 RUN_RECORD, RUN_EXAMPLES, RUN_LOCK = "run.json", "examples.jsonl", ".lock"
 RUN_REPORT = "report.html"
@@ -38,93 +33,14 @@ def read_records(path: PathLike, parse: Callable[[Any], T]) -> list[T]:
     return parsed
 
 
-def check_writable(path: PathLike, *, overwrite: bool) -> None:
-    """Refuse an output file that can't or mustn't be written, before the work that fills it."""
-    if Path(path).is_dir():
-        raise ActPRMError(f"{path} is a folder; name a file")
-    if Path(path).exists() and not Path(path).is_file():
-        raise ActPRMError(f"{path} is a device or a pipe; name a file")
-    if Path(path).exists() and not overwrite:
-        raise ActPRMError(f"{path} exists; name another file, or ask to overwrite it")
-
-
-def check_unused(folder: PathLike) -> None:
-    """Refuse an output folder that holds anything."""
-    path = Path(folder)
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise ActPRMError(f"{folder} exists already; name a new or empty folder")
-
-
 def check_new_run(folder: PathLike) -> None:
-    """The same, but for what a run leaves if it is killed before it has a record."""
+    """Refuse a folder that holds more than a run leaves if it is killed before it has a record."""
     path = Path(folder)
     if (path / RUN_RECORD).is_file():
         raise ActPRMError(f"{folder} exists already; name a new or empty folder, or --resume it")
     traces = (RUN_LOCK, RUN_EXAMPLES, f".{RUN_RECORD}.")
     if not (path / RUN_LOCK).exists() or any(not p.name.startswith(traces) for p in path.iterdir()):
         check_unused(folder)
-
-
-class WriteError(OSError):
-    """A failed write, whose message names the file."""
-
-
-@contextmanager
-def naming_failures(path: PathLike) -> Iterator[None]:
-    """Name the file in the error of a failed write, as the system does not for a full disk."""
-    try:
-        yield
-    except WriteError:
-        raise
-    except OSError as error:
-        failure = WriteError(f"cannot write {path}: {error.strerror or error}")
-        failure.errno = error.errno
-        raise failure from error
-    except Exception as error:
-        if "(os error" in str(error):  # As safetensors and tokenizers report one.
-            raise WriteError(f"cannot write {path}: {error}") from error
-        raise
-
-
-def copy_mode(old: Path, new: Path) -> None:
-    """What replaces a private file is private too."""
-    if old.exists():
-        shutil.copymode(old, new)
-
-
-def remove_leftovers(path: PathLike) -> None:
-    """Remove what killed processes left of this file. Only its lock's holder may do that."""
-    target = Path(os.path.realpath(path))
-    for each in target.parent.iterdir():
-        if re.fullmatch(rf"\.{re.escape(target.name)}\.\d+\.partial", each.name):
-            each.unlink()
-
-
-@contextmanager
-def write_whole(path: PathLike) -> Iterator[TextIO]:
-    """A text file that takes the place of ``path``, or of what it links to, once it is complete."""
-    target = Path(os.path.realpath(path))
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
-    with naming_failures(path):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            # A lone surrogate, which JSON allows and UTF-8 does not, goes back to its JSON escape.
-            with partial.open(
-                "w", encoding="utf-8", errors="backslashreplace", newline="\n"
-            ) as file:
-                copy_mode(target, partial)
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
-
-
-def write_versioned(path: Path, version: int, fields: dict[str, Any]) -> None:
-    """Store a JSON object with its format's version."""
-    with write_whole(path) as file:
-        file.write(json.dumps({"format_version": version, **fields}, indent=2) + "\n")
 
 
 def _check_fields(record: dict[str, Any], fields: Mapping[str, type]) -> None:

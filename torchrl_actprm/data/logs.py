@@ -5,11 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMWarning
+from torchrl_actprm._files import PathLike, check_writable, locked, recover, write_whole
 from torchrl_actprm.data.conversation import Episode
-from torchrl_actprm.data.files import PathLike, check_writable, remove_leftovers, write_whole
 from torchrl_actprm.data.formats.base import LogFormat
 from torchrl_actprm.data.formats.columns import Columns
-from torchrl_actprm.data.locks import locked
 from torchrl_actprm.data.reader import LogReader
 from torchrl_actprm.data.reply import View
 from torchrl_actprm.data.traces import lines_of
@@ -67,7 +66,7 @@ def write_logs(
     count = 0
     with locked(path):
         check_writable(path, overwrite=overwrite)  # Another job may just have finished it.
-        remove_leftovers(path)
+        recover(path)
         with write_whole(path) as file:
             for episode in episodes:
                 file.write(lines_of(episode, view=view, inline=inline))

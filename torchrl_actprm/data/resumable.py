@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.data.files import (
+from torchrl_actprm._files import (
     PathLike,
-    copy_mode,
+    keep_stricter_mode,
+    locked,
     naming_failures,
-    read_versioned,
+    open_private,
     write_versioned,
 )
-from torchrl_actprm.data.locks import locked
+from torchrl_actprm.data.files import read_versioned
 
 FORMAT_VERSION = 1
 _PROGRESS_FIELDS = {"job": dict, "episodes": int, "bytes": int}
@@ -93,8 +94,8 @@ class ResumableFile:
         if size and self._partial.stat().st_size < size:
             raise ActPRMError(f"{self._partial} was cut short; start again with --overwrite")
         self._note(size)
-        with naming_failures(self._partial), self._partial.open("ab") as file:
-            copy_mode(self._target, self._partial)
+        with naming_failures(self._partial), open_private(self._partial, "ab") as file:
+            keep_stricter_mode(self._target, self._partial)
             file.truncate(size)
 
     def _check_open(self) -> None:
@@ -108,7 +109,7 @@ class ResumableFile:
     def add(self, lines: str) -> None:
         """Append one episode's lines."""
         self._check_open()
-        with naming_failures(self._partial), self._partial.open("ab") as file:
+        with naming_failures(self._partial), open_private(self._partial, "ab") as file:
             file.write(lines.encode(errors="backslashreplace"))
             file.flush()
             os.fsync(file.fileno())

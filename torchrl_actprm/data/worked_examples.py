@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._files import PathLike
 from torchrl_actprm.data.conversation import Message
-from torchrl_actprm.data.files import PathLike, read_records
+from torchrl_actprm.data.files import read_records
 from torchrl_actprm.data.formats.canonical import parse_message
 from torchrl_actprm.data.values import expect, folded
 

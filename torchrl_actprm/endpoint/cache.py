@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from torchrl_actprm.data.files import read_versioned, write_versioned
+from torchrl_actprm._files import write_versioned
+from torchrl_actprm.data.files import read_versioned
 
 FORMAT_VERSION = 1
 

@@ -12,10 +12,15 @@ from peft import PeftModel
 from transformers.utils import cached_file
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning, check_choice
+from torchrl_actprm._files import (
+    PathLike,
+    check_unused,
+    keep_stricter_mode,
+    locked,
+    naming_failures,
+)
 from torchrl_actprm.data.conversation import Conversation, Episode, Message, ToolCall
-from torchrl_actprm.data.files import PathLike, check_unused, copy_mode, naming_failures
 from torchrl_actprm.data.formats.canonical import episode_record
-from torchrl_actprm.data.locks import locked
 from torchrl_actprm.data.values import dumps
 from torchrl_actprm.lm import folders, integrity
 from torchrl_actprm.lm.chat.encoding import Chat
@@ -105,7 +110,7 @@ def export_model(
                 str(out), under, think=think, adapter=adapter_only, differences=differences
             )
             (new / "README.md").write_text(card, encoding="utf-8")
-            copy_mode(target, new)
+            keep_stricter_mode(target, new)
             new.replace(target)
     for difference in differences:
         warnings.warn(difference, ActPRMWarning, stacklevel=2)

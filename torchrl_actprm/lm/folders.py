@@ -23,8 +23,9 @@ from transformers.utils.hub import get_checkpoint_shard_files
 
 from torchrl_actprm._choices import Quantize
 from torchrl_actprm._errors import ActPRMError, check_choice, require
+from torchrl_actprm._files import PathLike, write_versioned
 from torchrl_actprm.data.context import Context
-from torchrl_actprm.data.files import PathLike, read_versioned, write_versioned
+from torchrl_actprm.data.files import read_versioned
 from torchrl_actprm.lm.chat.encoding import Chat
 from torchrl_actprm.lm.chat.forms import FORMS_VERSION
 from torchrl_actprm.lm.engine import cpu
@@ -215,7 +216,7 @@ def read_settings(source: str) -> ModelMetadata:
 
 
 def write_settings(folder: Path, saved: ModelMetadata) -> None:
-    write_versioned(folder / _SETTINGS, FORMAT_VERSION, asdict(saved))
+    write_versioned(folder / _SETTINGS, FORMAT_VERSION, asdict(saved), private=False)
 
 
 def hide_progress() -> None:

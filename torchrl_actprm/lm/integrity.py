@@ -10,7 +10,7 @@ from peft import PeftConfig
 from safetensors import SafetensorError, safe_open
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.data.files import PathLike
+from torchrl_actprm._files import PathLike
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _SETTINGS = (_ADAPTER_CONFIG, "config.json", "tokenizer_config.json", "tokenizer.json")

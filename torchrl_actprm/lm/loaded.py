@@ -15,8 +15,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from torchrl_actprm._choices import Quantize
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning, check_range
+from torchrl_actprm._files import PathLike
 from torchrl_actprm.data.context import Context
-from torchrl_actprm.data.files import PathLike
 from torchrl_actprm.lm import folders, integrity, memory, weights
 from torchrl_actprm.lm.chat.encoding import Chat
 from torchrl_actprm.lm.engine import fused, linear

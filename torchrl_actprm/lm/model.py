@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 
 from torchrl_actprm._choices import Quantize
 from torchrl_actprm._errors import ActPRMError, check_range
+from torchrl_actprm._files import PathLike
 from torchrl_actprm.data.context import Context
-from torchrl_actprm.data.files import PathLike
 from torchrl_actprm.data.reply import Tokens
 from torchrl_actprm.lm import folders, memory
 from torchrl_actprm.lm.engine import fused, tree

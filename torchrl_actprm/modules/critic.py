@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
 from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._files import PathLike
 from torchrl_actprm._keys import Renamable, renamable
 from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.data.conversation import Conversation
-from torchrl_actprm.data.files import PathLike
 from torchrl_actprm.envs.flags import check_objects
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.lm.spans import Span

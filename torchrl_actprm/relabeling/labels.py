@@ -16,10 +16,11 @@ import torch
 from filelock import FileLock
 
 from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._files import write_versioned
 from torchrl_actprm._progress import note, progress_bar
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm.data import Episode, LogReader, read_examples
-from torchrl_actprm.data.files import read_versioned, write_versioned
+from torchrl_actprm.data.files import read_versioned
 from torchrl_actprm.data.formats.canonical import episode_record
 from torchrl_actprm.data.resumable import ResumableFile
 from torchrl_actprm.data.traces import lines_of

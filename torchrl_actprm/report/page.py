@@ -4,7 +4,8 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader
 
-from torchrl_actprm.data.files import RUN_REPORT, PathLike, write_whole
+from torchrl_actprm._files import PathLike, write_whole
+from torchrl_actprm.data.files import RUN_REPORT
 from torchrl_actprm.report.comparisons import comparison_view
 from torchrl_actprm.report.runs import run_view
 from torchrl_actprm.runs.folder import Run, read_record

@@ -9,17 +9,16 @@ from typing import Any, Self
 
 from torchrl_actprm import __version__
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
+from torchrl_actprm._files import PathLike, write_versioned
 from torchrl_actprm.data.conversation import Episode
 from torchrl_actprm.data.files import (
     RUN_EXAMPLES,
     RUN_FORMAT,
     RUN_RECORD,
     RUN_REPORT,
-    PathLike,
     check_new_run,
     read_run_record,
     read_versioned,
-    write_versioned,
 )
 from torchrl_actprm.data.tasks import SeenTasks
 from torchrl_actprm.data.worked_examples import BUILT_IN

@@ -7,7 +7,7 @@ from typing import Any
 from torchrl.record import loggers
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.data.files import write_whole
+from torchrl_actprm._files import write_whole
 
 FOLDER = "metrics"
 Curves = dict[str, list[tuple[int, float]]]

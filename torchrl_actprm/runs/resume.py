@@ -13,7 +13,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
-from torchrl_actprm.data.files import RUN_LOCK, RUN_RECORD, PathLike, check_new_run, read_run_record
+from torchrl_actprm._files import PathLike
+from torchrl_actprm.data.files import RUN_LOCK, RUN_RECORD, check_new_run, read_run_record
 from torchrl_actprm.data.values import Record
 from torchrl_actprm.lm import LanguageModel, weights
 from torchrl_actprm.runs import checkpoints

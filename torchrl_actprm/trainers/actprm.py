@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._files import PathLike
 from torchrl_actprm._progress import note
 from torchrl_actprm.data import Episode
-from torchrl_actprm.data.files import PathLike
 from torchrl_actprm.data.reply import View
 from torchrl_actprm.evaluation.collapse import FlatnessCheck
 from torchrl_actprm.evaluation.metrics import batch_metrics

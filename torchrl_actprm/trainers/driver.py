@@ -17,8 +17,8 @@ import torch
 from torchrl.checkpoint import GlobalRNGState
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
+from torchrl_actprm._files import PathLike
 from torchrl_actprm._progress import note, progress_bar
-from torchrl_actprm.data.files import PathLike
 from torchrl_actprm.envs.serialization import pack, unpack
 from torchrl_actprm.evaluation.collapse import CollapseCheck
 from torchrl_actprm.runs import budget, checkpoints

@@ -10,12 +10,12 @@ import torch
 from tensordict import TensorDictBase
 
 from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._files import PathLike
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm.collectors import episode_statistics
 from torchrl_actprm.collectors.lag import lag
 from torchrl_actprm.collectors.late import joined
 from torchrl_actprm.collectors.resumable import ResumableCollector
-from torchrl_actprm.data.files import PathLike
 from torchrl_actprm.envs import ConversationReward, get_objects, make_env
 from torchrl_actprm.envs.flags import faults, learnable
 from torchrl_actprm.envs.world import WorldEnv

@@ -9,10 +9,10 @@ from statistics import fmean
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
+from torchrl_actprm._files import PathLike
 from torchrl_actprm.collectors.resumable import ResumableCollector
 from torchrl_actprm.collectors.stock import play
 from torchrl_actprm.data import Episode
-from torchrl_actprm.data.files import PathLike
 from torchrl_actprm.envs.replay import LogReplayEnv
 from torchrl_actprm.evaluation.validation import spread_steps
 from torchrl_actprm.lm import LanguageModel
