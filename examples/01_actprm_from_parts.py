@@ -10,7 +10,7 @@ from tensordict.nn import TensorDictSequential
 from torchrl.collectors import Collector
 
 from torchrl_actprm.data import Context, read_examples
-from torchrl_actprm.envs import BabyAIEnv, LogReplayEnv, get_objects
+from torchrl_actprm.envs import LogReplayEnv, get_objects, make_env
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import ActionScorer, ThoughtSampler
 from torchrl_actprm.objectives import ActPRMLoss, BanditWeights
@@ -21,7 +21,7 @@ updates = int(sys.argv[2]) if len(sys.argv) > 2 else 5
 torch.manual_seed(0)
 
 # Action-only logs. For your own, use torchrl_actprm.data.read_logs.
-logs = collect_logs(BabyAIEnv("GoToObj", num_envs=8, max_episodes=32))
+logs = collect_logs(make_env("babyai:GoToObj", num_envs=8, max_episodes=32))
 lm = LanguageModel.from_pretrained(model, context=Context(history=0, thought_tokens=32))
 
 # The policy proposes four thoughts a step, and scores each by how likely it makes the logged

@@ -11,7 +11,7 @@ import torch
 
 from torchrl_actprm.collectors import episode_statistics, make_collector
 from torchrl_actprm.data import Context
-from torchrl_actprm.envs import BabyAIEnv
+from torchrl_actprm.envs import make_env
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import Agent, Critic
 from torchrl_actprm.objectives import PolicyLoss, TurnGAE
@@ -26,7 +26,7 @@ critic = Critic(lm)
 # A stock Collector. Each batch is [4 envs, 8 turns], so most episodes are cut, and some reach the
 # turn limit. In both cases the critic values the real next state, and GAE bootstraps from it.
 collector = make_collector(
-    BabyAIEnv("GoToObj", num_envs=4, max_turns=14),
+    make_env("babyai:GoToObj", num_envs=4, max_turns=14),
     Agent(lm),
     frames_per_batch=32,
     total_frames=32 * updates,

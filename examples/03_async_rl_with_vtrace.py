@@ -11,7 +11,7 @@ import torch
 
 from torchrl_actprm.collectors import episode_statistics, make_collector
 from torchrl_actprm.data import Context
-from torchrl_actprm.envs import BabyAIEnv
+from torchrl_actprm.envs import make_env
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import Agent, Critic
 from torchrl_actprm.objectives import PolicyLoss, TurnVTrace
@@ -25,7 +25,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", updates: str = "5")
     # A stock MultiAsyncCollector. Its worker has its own copy of the model, is sent only the
     # adapter, and takes that up between turns.
     collector = make_collector(
-        BabyAIEnv("GoToObj", num_envs=4, max_turns=14),
+        make_env("babyai:GoToObj", num_envs=4, max_turns=14),
         Agent(lm),
         frames_per_batch=32,
         total_frames=32 * int(updates),

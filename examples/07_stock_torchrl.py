@@ -15,7 +15,7 @@ from torchrl.objectives.value import GAE
 from torchrl.record import CSVLogger
 
 from torchrl_actprm.data import Context
-from torchrl_actprm.envs import BabyAIEnv
+from torchrl_actprm.envs import make_env
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import Agent, Critic
 from torchrl_actprm.objectives import PolicyLoss
@@ -29,7 +29,7 @@ critic = Critic(lm)
 
 # Each turn costs 0.01, so that quick wins are worth more.
 env = TransformedEnv(
-    BabyAIEnv("GoToObj", num_envs=4, max_turns=6),
+    make_env("babyai:GoToObj", num_envs=4, max_turns=6),
     Compose(RewardScaling(loc=-0.01, scale=1.0), RewardSum()),
 )
 collector = Collector(

@@ -14,8 +14,8 @@ def get_objects(tensordict: TensorDictBase, key: NestedKey) -> list[Any]:
     """The objects under ``key``, one a frame, in the order of ``tensordict.reshape(-1)``.
 
     Examples:
-        >>> from torchrl_actprm.envs import BabyAIEnv, get_objects
-        >>> rollout = BabyAIEnv("GoToObj", num_envs=2).rollout(3)
+        >>> from torchrl_actprm.envs import make_env, get_objects
+        >>> rollout = make_env("babyai:GoToObj", num_envs=2).rollout(3)
         >>> len(get_objects(rollout, "observation"))
         6
     """

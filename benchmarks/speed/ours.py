@@ -10,7 +10,7 @@ from speed import common, limit, workloads
 from speed.common import Result, timed
 from torchrl_actprm.collectors import make_collector
 from torchrl_actprm.data import Context
-from torchrl_actprm.envs import BabyAIEnv, LogReplayEnv, get_objects
+from torchrl_actprm.envs import LogReplayEnv, get_objects, make_env
 from torchrl_actprm.lm import LanguageModel, Span
 from torchrl_actprm.modules import ActionScorer, Agent, ThoughtSampler
 from torchrl_actprm.objectives import ActPRMLoss, BanditWeights
@@ -92,7 +92,7 @@ def iteration(options: Namespace, _: None) -> Result:
 def agent(options: Namespace, _: None) -> Result:
     lm = _load(options)
     result = {"loaded_gb": common.peak_gb(options)}
-    env = BabyAIEnv(_AGENT_LEVEL, num_envs=options.envs, max_turns=options.turns)
+    env = make_env(f"babyai:{_AGENT_LEVEL}", num_envs=options.envs, max_turns=options.turns)
     with timed(result, "acting"):
         collector = make_collector(env, Agent(lm), frames_per_batch=options.envs * options.turns)
         batch = next(iter(collector))

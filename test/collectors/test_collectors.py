@@ -20,7 +20,7 @@ from torchrl_actprm import ActPRMError
 from torchrl_actprm.collectors import check_batch, episode_statistics, make_collector
 from torchrl_actprm.collectors.lag import LagLimiter
 from torchrl_actprm.collectors.weights import TrainableWeights
-from torchrl_actprm.envs import BabyAIEnv, get_objects
+from torchrl_actprm.envs import get_objects, make_env
 from torchrl_actprm.modules import Agent, ExpertPolicy, UniformPolicy
 
 
@@ -210,7 +210,7 @@ def test_a_worker_that_dies_at_its_start_is_reported(tmp_path):
 
 
 def test_an_expert_cannot_follow_an_env_into_a_worker():
-    env = BabyAIEnv("GoToObj")
+    env = make_env("babyai:GoToObj")
     with pytest.raises(ActPRMError, match="without workers"):
         make_collector(env, ExpertPolicy(env), frames_per_batch=2, workers=1)
 

@@ -12,7 +12,7 @@ import tiny
 from torchrl_actprm import ActPRMError
 from torchrl_actprm.collectors import make_collector
 from torchrl_actprm.data import Episode, Message, Reply, ToolCall
-from torchrl_actprm.envs import BabyAIEnv, LogReplayEnv, get_objects, make_env, stack_objects
+from torchrl_actprm.envs import LogReplayEnv, get_objects, make_env, stack_objects
 from torchrl_actprm.evaluation.intervals import wilson_interval
 from torchrl_actprm.modules import ExpertPolicy, UniformPolicy
 from torchrl_actprm.trainers import collect_logs, evaluate
@@ -36,8 +36,8 @@ def say(text):
     [
         lambda n: LogReplayEnv(LOGS, num_envs=n),
         lambda n: LogReplayEnv(LOGS, num_envs=n, rollouts=2),
-        lambda n: BabyAIEnv(num_envs=n),
-        lambda n: BabyAIEnv(num_envs=n, actions="tools", max_turns=2),
+        lambda n: make_env("babyai:GoToObj", num_envs=n),
+        lambda n: make_env("babyai:GoToObj", num_envs=n, actions="tools", max_turns=2),
     ],
 )
 def test_specs(make, num_envs):
@@ -126,11 +126,11 @@ def test_bad_use_is_refused():
     with pytest.raises(ActPRMError, match="no tool call"):
         LogReplayEnv(LOGS, calls_only=True)
     with pytest.raises(ActPRMError, match="max_turns must be at least 1"):
-        BabyAIEnv(max_turns=0)
+        make_env("babyai:GoToObj", max_turns=0)
     with pytest.raises(ActPRMError, match="try GoToObj"):
         make_env("babyai:GotoObj")
     with pytest.raises(ActPRMError, match="multiple of the batch's 2 rows"):
-        make_collector(BabyAIEnv(num_envs=2), UniformPolicy(), frames_per_batch=3)
+        make_collector(make_env("babyai:GoToObj", num_envs=2), UniformPolicy(), frames_per_batch=3)
     env = LogReplayEnv(LOGS, rollouts=2)
     with pytest.raises(ActPRMError, match="reset together"):
         env.reset(env.reset().set("_reset", torch.tensor([[True], [False]])))
@@ -158,7 +158,7 @@ def test_the_description_shows_what_the_agent_sees_and_no_more():
 @pytest.mark.parametrize("actions", ["commands", "tools"])
 @pytest.mark.parametrize("level", ["GoToObj", "PickupLoc", "PutNextLocal", "OpenDoor"])
 def test_the_bots_logs_win_when_played_in_minigrid_itself(level, actions, capsys):
-    logs = collect_logs(BabyAIEnv(level, num_envs=2, actions=actions, max_episodes=5))
+    logs = collect_logs(make_env(f"babyai:{level}", num_envs=2, actions=actions, max_episodes=5))
     assert capsys.readouterr().out == ""
     assert [log.reward for log in logs] == [1.0] * 5
     names = ["turn left", "turn right", "go forward", "pick up", "drop", "toggle"]
@@ -177,8 +177,8 @@ def test_the_bots_logs_win_when_played_in_minigrid_itself(level, actions, capsys
 
 @pytest.mark.parametrize("actions", ["commands", "tools"])
 def test_an_invalid_action_changes_nothing_for_later_ones(actions):
-    (clean,) = collect_logs(BabyAIEnv(actions=actions, max_episodes=1))
-    env = BabyAIEnv(actions=actions)
+    (clean,) = collect_logs(make_env("babyai:GoToObj", actions=actions, max_episodes=1))
+    env = make_env("babyai:GoToObj", actions=actions)
     step = env.reset()
     calls = [(ToolCall("fly"),), (ToolCall("turn_left"),) * 2]
     for index in clean.action_indices:
@@ -199,7 +199,7 @@ def test_an_invalid_action_changes_nothing_for_later_ones(actions):
 
 
 def test_an_observation_starts_with_what_the_action_did():
-    env, effects = BabyAIEnv(), []
+    env, effects = make_env("babyai:GoToObj"), []
     step = env.reset()
     for command in ["Turn  Left.", "drop", *["go forward"] * 6]:
         step = act(env, step, say(command))
@@ -209,14 +209,16 @@ def test_an_observation_starts_with_what_the_action_did():
 
 
 def test_invalid_actions_cannot_go_on_for_ever():
-    rollout = BabyAIEnv().rollout(100)
+    rollout = make_env("babyai:GoToObj").rollout(100)
     assert rollout.shape[1] == 64
     assert rollout["next", "truncated"][0, -1]
 
 
 def test_splits_share_no_seed_and_batching_changes_no_task():
     def logs(split, seed=0, num_envs=3):
-        return collect_logs(BabyAIEnv(split=split, seed=seed, num_envs=num_envs, max_episodes=7))
+        return collect_logs(
+            make_env("babyai:GoToObj", split=split, seed=seed, num_envs=num_envs, max_episodes=7)
+        )
 
     seeds = [
         log.task_id
@@ -231,7 +233,8 @@ def test_splits_share_no_seed_and_batching_changes_no_task():
 def test_evaluation_counts_each_episode_once():
     def result(num_envs):
         return evaluate(
-            BabyAIEnv(num_envs=num_envs, max_episodes=30, max_turns=14), UniformPolicy()
+            make_env("babyai:GoToObj", num_envs=num_envs, max_episodes=30, max_turns=14),
+            UniformPolicy(),
         )
 
     found = result(7)
@@ -239,7 +242,7 @@ def test_evaluation_counts_each_episode_once():
     turns = [len(episode.action_indices) for episode in found.transcripts]
     assert (len(turns), max(turns), found.mean_turns) == (30, 14, sum(turns) / 30)
     assert 0 < found.successes < 15
-    env = BabyAIEnv()
+    env = make_env("babyai:GoToObj")
     with pytest.raises(ActPRMError, match="max_episodes"):
         evaluate(env, ExpertPolicy(env))
 

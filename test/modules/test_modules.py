@@ -12,7 +12,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 import tiny
 from torchrl_actprm import ActPRMError
 from torchrl_actprm.data import Context, Episode, Message
-from torchrl_actprm.envs import BabyAIEnv, LogReplayEnv, get_objects
+from torchrl_actprm.envs import LogReplayEnv, get_objects, make_env
 from torchrl_actprm.modules import Agent
 
 LOGS = [tiny.episode("a", 3, calls=True), tiny.episode("b", 3)]
@@ -151,7 +151,7 @@ def test_a_policy_survives_pickling(model_folder):
 def test_the_agents_log_prob_is_that_of_what_it_sampled(template, think, decoding, temperature):
     lm = tiny.language_model(template=template)
     chat, agent = lm.chat, Agent(lm, think=think, decoding=decoding, temperature=temperature)
-    rollout, totals = BabyAIEnv(num_envs=2).rollout(2, agent), []
+    rollout, totals = make_env("babyai:GoToObj", num_envs=2).rollout(2, agent), []
     for state, reply in zip(
         *(get_objects(rollout, k) for k in ("observation", "action")), strict=True
     ):
@@ -185,7 +185,7 @@ def test_the_agents_log_prob_is_that_of_what_it_sampled(template, think, decodin
 def test_choices_come_as_often_as_their_log_probs_say():
     lm, count = tiny.language_model(context=Context(history=0)), 600
     agent = Agent(lm, think=False, temperature=12.0)
-    steps = BabyAIEnv().reset().expand(count).clone()
+    steps = make_env("babyai:GoToObj").reset().expand(count).clone()
     steps["turn"] = torch.arange(count)[:, None]
     replies = get_objects(agent(steps), "action")
     probs = {reply.message.content: math.exp(reply.log_prob) for reply in replies}
@@ -196,9 +196,9 @@ def test_choices_come_as_often_as_their_log_probs_say():
 
 
 def test_deterministic_exploration_is_greedy(lm):
-    greedy = BabyAIEnv().rollout(2, Agent(lm, temperature=0))
+    greedy = make_env("babyai:GoToObj").rollout(2, Agent(lm, temperature=0))
     with set_exploration_type(ExplorationType.DETERMINISTIC):
-        found = BabyAIEnv().rollout(2, Agent(lm, seed=5))
+        found = make_env("babyai:GoToObj").rollout(2, Agent(lm, seed=5))
     assert get_objects(found, "action") == get_objects(greedy, "action")
     assert not found["action_log_prob"].any()
 

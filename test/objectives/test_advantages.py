@@ -13,7 +13,7 @@ import tiny
 import toy
 from torchrl_actprm import ActPRMError
 from torchrl_actprm.collectors import check_batch, make_collector
-from torchrl_actprm.envs import BabyAIEnv, get_objects, stack_objects
+from torchrl_actprm.envs import get_objects, make_env, stack_objects
 from torchrl_actprm.modules import Agent, Critic, UniformPolicy
 from torchrl_actprm.objectives import GroupAdvantage, TurnGAE, TurnVTrace
 
@@ -79,7 +79,7 @@ def test_vtrace_is_the_papers(kind):
 
 @pytest.mark.parametrize("options", [{"decoding": "free"}, {"think": False}, {"temperature": 2.0}])
 def test_rho_is_of_the_whole_reply_however_it_was_drawn(options):
-    env = BabyAIEnv("GoToObj", num_envs=2, max_turns=2)
+    env = make_env("babyai:GoToObj", num_envs=2, max_turns=2)
     agent = Agent(tiny.language_model(), **options)
     (batch,) = toy.take(make_collector(env, agent, frames_per_batch=6), 1)
     critic = learner(0.02)
@@ -227,7 +227,7 @@ def test_vtrace_refuses_replies_that_the_model_did_not_draw(lm):
 @pytest.mark.parametrize("gamma", [0, 0.9, 1])
 @pytest.mark.parametrize("turns", [1, 3, 40])
 def test_the_group_baseline_waits_for_whole_groups(turns, gamma):
-    env = BabyAIEnv("GoToObjS4", num_envs=2, rollouts=3, max_turns=5, max_episodes=6)
+    env = make_env("babyai:GoToObjS4", num_envs=2, rollouts=3, max_turns=5, max_episodes=6)
     collector = make_collector(env, UniformPolicy(), frames_per_batch=6 * turns)
     batches = toy.take(collector, -(-16 // turns))
     returns, openings, lengths = {}, {}, {}
@@ -252,7 +252,7 @@ def test_the_group_baseline_waits_for_whole_groups(turns, gamma):
 
 
 def test_groups_are_gathered_and_only_scaled():
-    env = BabyAIEnv("GoToObjS4", num_envs=2, rollouts=3, max_turns=5)
+    env = make_env("babyai:GoToObjS4", num_envs=2, rollouts=3, max_turns=5)
     batches = toy.take(make_collector(env, UniformPolicy(), frames_per_batch=6), 16)
     plain, scaled = (
         next(filter(lambda turns: turns is not None, map(estimate, batches)))["advantage"]

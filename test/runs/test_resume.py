@@ -18,7 +18,7 @@ import tiny
 import toy
 from torchrl_actprm import ActPRMError, ActPRMWarning
 from torchrl_actprm.collectors import make_collector
-from torchrl_actprm.envs import BabyAIEnv, get_objects
+from torchrl_actprm.envs import get_objects, make_env
 from torchrl_actprm.envs.position import snapshots
 from torchrl_actprm.envs.serialization import unpack
 from torchrl_actprm.lm import LanguageModel
@@ -158,7 +158,7 @@ def test_babyai_goes_on_in_mid_episode(actions):
         return toy.take(make_collector(env, UniformPolicy(), frames_per_batch=9), count)
 
     def env():
-        return BabyAIEnv("GoToLocal", num_envs=3, actions=actions, max_turns=5)
+        return make_env("babyai:GoToLocal", num_envs=3, actions=actions, max_turns=5)
 
     first, second = batches(env(), 2)
     (resumed := env()).resume(snapshots(first))

@@ -8,7 +8,7 @@ import pytest
 import games
 from torchrl_actprm import ActPRMWarning
 from torchrl_actprm.data import read_logs
-from torchrl_actprm.envs import BabyAIEnv, make_env
+from torchrl_actprm.envs import make_env
 from torchrl_actprm.modules import ExpertPolicy
 from torchrl_actprm.trainers import collect_logs, evaluate
 from torchrl_actprm.worlds.babyai.world import BabyAIWorld, level_ids
@@ -59,7 +59,7 @@ def test_resets_in_threads_leave_stdout_as_it_was():
 
 def test_a_bot_that_loops_costs_only_that_seed():
     def env():
-        return BabyAIEnv("UnlockToUnlock", num_envs=3, max_episodes=12)
+        return make_env("babyai:UnlockToUnlock", num_envs=3, max_episodes=12)
 
     with pytest.warns(ActPRMWarning, match=r"task \d+.*plan grows without end") as said:
         logs = collect_logs(env())

@@ -10,7 +10,7 @@ def episode_statistics(batch: TensorDictBase) -> TensorDictBase:
     from a live env, its ``success``. A collector's cut is no end, so it counts for nothing.
 
     Examples:
-        >>> env = BabyAIEnv("GoToObj", max_turns=1, num_envs=3)
+        >>> env = make_env("babyai:GoToObj", max_turns=1, num_envs=3)
         >>> episode_statistics(env.rollout(1, UniformPolicy()))["length"].tolist()
         [1, 1, 1]
     """

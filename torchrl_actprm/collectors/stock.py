@@ -92,7 +92,7 @@ def make_collector(
         options: go to the collector.
 
     Examples:
-        >>> env = BabyAIEnv("GoToObj", num_envs=2)
+        >>> env = make_env("babyai:GoToObj", num_envs=2)
         >>> next(iter(make_collector(env, UniformPolicy(), frames_per_batch=6))).shape
         torch.Size([2, 3])
     """

@@ -1,7 +1,6 @@
 """Batched TorchRL envs whose observations are conversations. They know no model."""
 
 from torchrl_actprm._tensordicts import get_objects, stack_objects
-from torchrl_actprm.envs.babyai import BabyAIEnv
 from torchrl_actprm.envs.registry import make_env
 from torchrl_actprm.envs.replay import LogReplayEnv
 from torchrl_actprm.envs.transforms import (
@@ -13,7 +12,6 @@ from torchrl_actprm.envs.transforms import (
 from torchrl_actprm.envs.world import WorldEnv
 
 __all__ = [
-    "BabyAIEnv",
     "ConversationReward",
     "EpisodeReturn",
     "InvalidActionPenalty",

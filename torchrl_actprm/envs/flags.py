@@ -81,7 +81,7 @@ def check_batch(batch: TensorDictBase) -> None:
     Time is the last dimension. Rows may be flattened and batches joined, if their cuts are marked.
 
     Examples:
-        >>> env = BabyAIEnv("GoToObj", num_envs=2)
+        >>> env = make_env("babyai:GoToObj", num_envs=2)
         >>> batch = next(iter(make_collector(env, UniformPolicy(), frames_per_batch=6)))
         >>> check_batch(batch.reshape(-1))
     """

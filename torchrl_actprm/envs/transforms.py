@@ -31,7 +31,7 @@ class EpisodeReturn(Transform):
 
     Examples:
         >>> from torchrl.envs import RewardScaling
-        >>> env = BabyAIEnv("GoToObj").append_transform(RewardScaling(loc=-0.5, scale=1.0))
+        >>> env = make_env("babyai:GoToObj").append_transform(RewardScaling(loc=-0.5, scale=1.0))
         >>> env.append_transform(EpisodeReturn()).rollout(2)["next", "episode_return"].flatten()
         tensor([-0.5000, -1.0000])
     """
@@ -61,7 +61,8 @@ class LengthPenalty(_RewardTerm):
 
     Examples:
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-        >>> step = BabyAIEnv("GoToObj").append_transform(LengthPenalty(0.01)).rollout(1, Agent(lm))
+        >>> env = make_env("babyai:GoToObj").append_transform(LengthPenalty(0.01))
+        >>> step = env.rollout(1, Agent(lm))
         >>> step["next", "reward"].item() < 0
         True
     """
@@ -83,7 +84,7 @@ class InvalidActionPenalty(_RewardTerm):
     """Takes ``penalty`` off the reward of each action that a world refuses.
 
     Examples:
-        >>> env = BabyAIEnv("GoToObj").append_transform(InvalidActionPenalty(0.5))
+        >>> env = make_env("babyai:GoToObj").append_transform(InvalidActionPenalty(0.5))
         >>> env.rollout(1)["next", "reward"].item()  # Without a policy, the action is empty.
         -0.5
     """

@@ -50,7 +50,7 @@ class Evaluation:
             succeed. A try that was lost to a fault does not count.
 
     Examples:
-        >>> env = BabyAIEnv("GoToObj", max_episodes=2)
+        >>> env = make_env("babyai:GoToObj", max_episodes=2)
         >>> result = evaluate(env, ExpertPolicy(env))
         >>> result.successes, len(result.transcripts)
         (2, 2)
@@ -154,7 +154,7 @@ def evaluate(env: WorldEnv, policy: TensorDictModuleBase, *, progress: bool = Fa
     """Play each of a new env's ``max_episodes`` to its end, and close the env.
 
     Examples:
-        >>> env = BabyAIEnv("GoToObj", num_envs=4, split="test", max_episodes=10)
+        >>> env = make_env("babyai:GoToObj", num_envs=4, split="test", max_episodes=10)
         >>> evaluate(env, ExpertPolicy(env)).success_rate
         1.0
     """
@@ -186,7 +186,7 @@ def collect_logs(
         progress: whether to show progress on stderr.
 
     Examples:
-        >>> len(collect_logs(BabyAIEnv("GoToObj", max_episodes=3)))
+        >>> len(collect_logs(make_env("babyai:GoToObj", max_episodes=3)))
         3
     """
     player = "expert" if policy is None else "model"

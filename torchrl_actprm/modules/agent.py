@@ -44,7 +44,7 @@ class Agent(Renamable, TensorDictModuleBase):
 
     Examples:
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-        >>> BabyAIEnv("GoToObj").rollout(1, Agent(lm, think=False))["action_log_prob"].shape
+        >>> make_env("babyai:GoToObj").rollout(1, Agent(lm, think=False))["action_log_prob"].shape
         torch.Size([1, 1, 1])
         >>> Agent(lm).reply([{"role": "user", "content": "Hello?"}])["role"]
         'assistant'

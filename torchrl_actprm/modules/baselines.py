@@ -18,7 +18,7 @@ class ExpertPolicy(Renamable, TensorDictModuleBase):
     """Plays an env's own expert. It must run in the process that holds ``env``.
 
     Examples:
-        >>> env = BabyAIEnv("GoToObj")
+        >>> env = make_env("babyai:GoToObj")
         >>> env.rollout(64, ExpertPolicy(env))["next", "reward"].sum().item()
         1.0
     """
@@ -58,7 +58,7 @@ class UniformPolicy(Renamable, TensorDictModuleBase):
     """Takes each admissible action with equal probability, seeded by episode and turn.
 
     Examples:
-        >>> step = BabyAIEnv("GoToObj").rollout(1, UniformPolicy())
+        >>> step = make_env("babyai:GoToObj").rollout(1, UniformPolicy())
         >>> round(1 / step["action_log_prob"].exp().item())
         6
     """

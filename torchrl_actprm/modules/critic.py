@@ -43,7 +43,7 @@ class Critic(Renamable, TensorDictModuleBase):
 
     Examples:
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-        >>> Critic(lm)(BabyAIEnv("GoToObj").rollout(2))["next", "state_value"].shape
+        >>> Critic(lm)(make_env("babyai:GoToObj").rollout(2))["next", "state_value"].shape
         torch.Size([1, 2, 1])
     """
 

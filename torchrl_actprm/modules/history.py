@@ -49,7 +49,8 @@ class HistoryPolicy(Renamable, TensorDictModuleBase):
         ...     chat_template_name="chatml_format",
         ...     generate_kwargs={"max_new_tokens": 4},
         ... )
-        >>> evaluate(BabyAIEnv(max_turns=2, max_episodes=1), HistoryPolicy(wrapper)).episodes
+        >>> env = make_env("babyai:GoToObj", max_turns=2, max_episodes=1)
+        >>> evaluate(env, HistoryPolicy(wrapper)).episodes
         1
     """
 

@@ -93,7 +93,7 @@ class TurnGAE(TurnEstimator):
 
     Examples:
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-        >>> batch = BabyAIEnv("GoToObj").rollout(2, Agent(lm, think=False))
+        >>> batch = make_env("babyai:GoToObj").rollout(2, Agent(lm, think=False))
         >>> TurnGAE(Critic(lm), gamma=0.9)(batch)["advantage"].shape
         torch.Size([1, 2, 1])
     """
@@ -165,7 +165,7 @@ class TurnVTrace(TurnEstimator):
 
     Examples:
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-        >>> batch = BabyAIEnv("GoToObj").rollout(1, Agent(lm, think=False))
+        >>> batch = make_env("babyai:GoToObj").rollout(1, Agent(lm, think=False))
         >>> round(TurnVTrace(Critic(lm))(batch)["rho"].item(), 3)
         1.0
     """

@@ -32,7 +32,7 @@ class GroupAdvantage(Renamable):
         normalize: whether to scale the returned advantages to unit size.
 
     Examples:
-        >>> env = BabyAIEnv("GoToObj", rollouts=2, max_turns=1)
+        >>> env = make_env("babyai:GoToObj", rollouts=2, max_turns=1)
         >>> GroupAdvantage(rollouts=2)(env.rollout(1, UniformPolicy()))["advantage"].shape
         torch.Size([2, 1])
     """

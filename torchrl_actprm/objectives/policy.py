@@ -61,7 +61,7 @@ class PolicyLoss(TreeLoss):
     Examples:
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> critic = Critic(lm)
-        >>> batch = TurnGAE(critic)(BabyAIEnv("GoToObj").rollout(2, Agent(lm, think=False)))
+        >>> batch = TurnGAE(critic)(make_env("babyai:GoToObj").rollout(2, Agent(lm, think=False)))
         >>> losses = PolicyLoss(lm, critic=critic)(batch)
         >>> (losses["loss_objective"] + losses["loss_critic"]).backward()
     """
