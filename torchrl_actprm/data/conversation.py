@@ -136,7 +136,8 @@ class Episode:
         tools: one JSON schema a tool, as text.
         id: names the episode in messages.
         task_id: episodes with one task id always fall on the same side of a split.
-        reward: the outcome, where it was recorded. Above 0 is a success.
+        reward: the outcome, where it was recorded. Unless ``success`` says otherwise, a reward
+            above 0 counts as a success.
         extra: the log's other fields as a JSON object, kept only to be written back.
 
     Examples:
@@ -151,6 +152,12 @@ class Episode:
     task_id: str | int | None = None
     reward: float | None = None
     extra: str = field(default="{}", repr=False)
+
+    @property
+    def success(self) -> bool | None:
+        """Whether the episode was won, where its log says so in a ``success`` field."""
+        stated = json.loads(self.extra).get("success") if '"success"' in self.extra else None
+        return stated if isinstance(stated, bool) else None
 
     @property
     def action_indices(self) -> list[int]:

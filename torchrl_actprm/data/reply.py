@@ -76,6 +76,8 @@ class Reply:
             one in all if it was chosen among admissible actions, none if it was logged.
         chosen: whether the action was chosen among admissible ones.
         temperature: at which the action was drawn.
+        fault: why the policy has no action, such as a server's outage. A live env then gives the
+            episode up, and nothing scores the turn.
 
     Examples:
         >>> Reply(Message("assistant", "turn left")).message.content
@@ -89,6 +91,7 @@ class Reply:
     action_log_probs: tuple[float, ...] = ()
     chosen: bool = False
     temperature: float = 1.0
+    fault: str | None = None
 
     @property
     def log_probs(self) -> tuple[float, ...]:

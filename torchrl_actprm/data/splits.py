@@ -9,8 +9,12 @@ from torchrl_actprm.data.tasks import task_of
 
 
 def successful(episodes: Sequence[Episode]) -> list[Episode]:
-    """The episodes with a reward above 0, and those that record none."""
-    return [episode for episode in episodes if episode.reward is None or episode.reward > 0]
+    """The episodes whose ``success`` is true or, without one, whose reward is above 0 or absent."""
+    return [
+        e
+        for e in episodes
+        if (e.reward is None or e.reward > 0 if e.success is None else e.success)
+    ]
 
 
 def split_by_task(

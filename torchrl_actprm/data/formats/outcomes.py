@@ -98,6 +98,8 @@ def with_outcome(record: Record, found: Findings) -> Record:
                 reward = number_of(value)
                 found.rewrites[f"episodes took their outcome from {path!r}"] += reward is not None
     for path, name, value in fields:
+        if path == "success" and isinstance(value, bool):  # It decides, whatever the reward.
+            continue
         disagrees = (number := number_of(value)) is not None and name in VERDICTS
         if reward is None or (disagrees and number is not None and (number > 0) != (reward > 0)):
             found.notes[
