@@ -57,12 +57,13 @@ class GuessTheNumber(gymnasium.Env):
         if action not in self.numbers:
             return "Say only a number.", 0.0, self.tries == 0, False, {"invalid": True}
         if (guess := int(action)) == self.secret:
-            return "Right!", 1.0, True, False, {}
+            return "Right!", 1.0, True, False, {"success": True}
         if guess < self.secret:
             self.low = max(self.low, guess + 1)
         else:
             self.high = min(self.high, guess - 1)
-        return "Higher." if guess < self.secret else "Lower.", 0.0, self.tries == 0, False, {}
+        hint = "Higher." if guess < self.secret else "Lower."
+        return hint, 0.0, self.tries == 0, False, {"success": False}
 
     def expert(self):
         return str((self.low + self.high) // 2)

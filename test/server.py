@@ -28,7 +28,7 @@ def numbered(body, number):
 @contextmanager
 def serving(answer=numbered):
     """``answer`` gets a request's body and its number, and gives a status, a body and headers."""
-    seen, lock = SimpleNamespace(bodies=[], keys=[], answer=answer), threading.Lock()
+    seen, lock = SimpleNamespace(bodies=[], keys=[], answer=answer, models=[]), threading.Lock()
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -37,7 +37,12 @@ def serving(answer=numbered):
                 number = len(seen.bodies)
                 seen.bodies.append(body)
                 seen.keys.append(self.headers["authorization"])
-            status, reply, headers = seen.answer(body, number)
+            self.send(*seen.answer(body, number))
+
+        def do_GET(self):
+            self.send(200, {"data": seen.models}, {})
+
+        def send(self, status, reply, headers):
             data = json.dumps(reply).encode()
             self.send_response(status)
             headers = {"content-type": "application/json", "content-length": len(data)} | headers

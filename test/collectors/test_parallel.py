@@ -121,8 +121,10 @@ def test_a_world_that_always_fails_ends_the_run():
                 raise KeyError("door")
             return replace(super().step(action), goals={"opened": True})
 
-    result = evaluate(toy.env(Broken, num_envs=1, max_episodes=20), UniformPolicy())
-    assert (result.faults, result.goals) == (20, {})
+    env = toy.env(Broken, num_envs=1, max_episodes=20)
+    with pytest.raises(ActPRMError, match="every episode was lost"):
+        evaluate(env, UniformPolicy())
+    assert env.goals == {}
 
     with pytest.raises(ActPRMError, match=r"fails in every episode.*KeyError\('door'\)"):
         toy.env(Broken).rollout(99, UniformPolicy(), break_when_any_done=False)

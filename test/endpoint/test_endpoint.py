@@ -86,8 +86,8 @@ def test_a_rate_limit_is_waited_out():
 def test_empty_replies_are_asked_for_again_but_not_for_ever():
     with serving(lambda _, number: completion([None, " ", "late"][number])) as server:
         assert ask(server) == [["late"]]
-    with serving(lambda *_: completion("")) as server:
-        assert ask(server) == ask(server) == [[]]
+    with serving(lambda *_: completion("")) as server, pytest.raises(ActPRMError, match="no reply"):
+        ask(server)
     assert len(server.bodies) == 3
 
 
@@ -110,7 +110,7 @@ def test_one_refused_step_is_lost_but_a_server_that_refuses_all_is_an_error():
     with serving(answer) as server:
         with pytest.warns(ActPRMWarning, match="gets no thought.*too long"):
             assert ask(server, "ab") == [["x"], []]
-        for questions in ("b", "abcdefghi"):
+        for questions in ("b", map(chr, range(97, 170))):
             with pytest.raises(ActPRMError, match="too long"):
                 ask(server, questions)
 
@@ -157,7 +157,7 @@ def test_the_teachers_reply_becomes_a_thought(reply, finish, thought):
     said = ["task", "first", "old", "second", "new"]
     messages = [Message(("user", "assistant")[i % 2], text) for i, text in enumerate(said)]
     messages[3] = messages[3].action(thought="private")
-    with serving(lambda *_: completion(reply, finish=finish)) as server:
+    with serving(lambda *_: completion(reply, finish=finish, reasoning="Hm.")) as server:
         teacher = EndpointTeacher(lm, server.url, "m", num_thoughts=1, examples=tiny.EXAMPLES)
         found = teacher.propose([Conversation(tuple(messages))], [Message("assistant", "go")], [0])
     assert found == [[thought]]

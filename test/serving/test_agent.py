@@ -135,7 +135,7 @@ def test_pass_k_is_the_share_of_all_choices_of_k_tries_that_all_win(results, tri
     assert pass_all([*results, []], tries) == pytest.approx(expected)
 
 
-def test_a_failed_request_loses_its_turn_and_a_dead_server_stops_the_job():
+def test_a_failed_request_loses_its_episode_and_a_dead_server_stops_the_job():
     def flaky(body, number):
         if "seed" in body:
             return server.refusal(400, "no seed here")
@@ -145,10 +145,10 @@ def test_a_failed_request_loses_its_turn_and_a_dead_server_stops_the_job():
 
     with server.serving(flaky) as mock:
         policy = pickle.loads(pickle.dumps(EndpointPolicy(mock.url, "m")))
-        with pytest.warns(ActPRMWarning, match="empty action.*too long"):
+        with pytest.warns(ActPRMWarning, match="lost episode 1.*too long"):
             first, second = evaluate(toy.env(max_episodes=2), policy).transcripts
         assert first.messages[1] == Message("assistant", "right", thought="why")
-        assert second.messages[1].is_blank
+        assert (len(second.messages), second.reward) == (1, None)
         mock.answer = lambda *_: server.refusal(404, "no such model")
         with pytest.raises(ActPRMError, match="model's name"):
             evaluate_logs([first], policy)

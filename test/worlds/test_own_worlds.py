@@ -1,7 +1,9 @@
 """Users' gymnasium envs and functions, and envs by name."""
 
+import asyncio
 import json
 import runpy
+import warnings
 from pathlib import Path
 from typing import Literal
 
@@ -9,10 +11,11 @@ import gymnasium
 import pytest
 
 import toy
-from torchrl_actprm import ActPRMError
-from torchrl_actprm.data import Message, Reply, ToolCall
+from torchrl_actprm import ActPRMError, ActPRMWarning
+from torchrl_actprm.data import Message, Reply, ToolCall, read_logs, successful
 from torchrl_actprm.envs import WorldEnv, get_objects, make_env, stack_objects
 from torchrl_actprm.modules import ExpertPolicy
+from torchrl_actprm.trainers import Run
 from torchrl_actprm.worlds import Outcome, ToolTask, ToolWorld
 from torchrl_actprm.worlds.gym import as_world
 from torchrl_actprm.worlds.moves import say
@@ -86,9 +89,9 @@ class Told(gymnasium.Env):
 @pytest.mark.parametrize(
     ("result", "expected"),
     [
-        ([1, True, False, {}], {"reward": 1, "terminated": True, "success": True}),
+        ([1, True, False, {}], {"reward": 1, "terminated": True}),
         ([1, False, True, {}], {"reward": 1, "truncated": True}),
-        ([1, True, False, {"success": False}], {"reward": 1, "terminated": True}),
+        ([1, True, False, {"success": False}], {"reward": 1, "terminated": True, "success": False}),
         ([0, True, False, {"is_success": 1}], {"terminated": True, "success": True}),
         ([0, False, False, {"admissible": ["a"]}], {"admissible": (say("a"),)}),
     ],
@@ -97,6 +100,73 @@ def test_a_gymnasium_step_as_an_outcome(result, expected):
     world = as_world(Told())
     assert world.reset(5).messages == (Message("user", "task 5"),)
     assert world.step(say(json.dumps(result))) == Outcome(observation="", **expected)
+
+
+class Partial(gymnasium.Env):
+    """Pays 0.11 for ``a`` and 0.5 for ``b``, and may say that only ``b`` wins."""
+
+    def __init__(self, stated=False):
+        self.stated = stated
+
+    def reset(self, *, seed=None, options=None):
+        return "Pick.", {"admissible": ["a", "b"]}
+
+    def step(self, action):
+        info = {"success": action == "b"} if self.stated else {}
+        return "", 0.5 if action == "b" else 0.11, True, False, info
+
+
+@pytest.mark.parametrize("stated", [False, True])
+def test_success_is_never_guessed_and_logs_have_the_real_return(stated, actprm):
+    line = f"eval test_own_worlds:Partial,stated={stated} --random --episodes 20"
+    found = json.loads(actprm(f"{line} --transcripts t.jsonl --json"))
+    with warnings.catch_warnings(action="error"):
+        logs = read_logs("t.jsonl")
+    wins = [log.messages[1].content == "b" for log in logs]
+    assert 0 < sum(wins) < 20
+    assert [log.reward for log in logs] == [0.5 if won else 0.11 for won in wins]
+    assert found["mean_return"] == pytest.approx(0.11 + 0.39 * sum(wins) / 20)
+    assert found["return_ci95"][0] < found["mean_return"] < found["return_ci95"][1]
+    assert found["success_rate"] == (sum(wins) / 20 if stated else None)
+    assert len(successful(logs)) == (sum(wins) if stated else 20)
+    assert ("won" if stated else "mean return") in actprm(line)
+
+
+def test_without_success_the_return_picks_the_best_model(actprm, model_folder):
+    sizes = "--turns-per-update 4 --num-envs 4 --eval-episodes 4 --updates 1 --no-think"
+    actprm(f"rl test_own_worlds:Partial --model {model_folder} {sizes} --out run")
+    assert Run("run").record["best"]["picked_by"] == "mean_return"
+    assert [name for name in Run("run").metrics() if "success" in name] == []
+
+
+def test_async_tools_and_checks_run_on_one_event_loop():
+    loops = []
+
+    async def double(number: int):
+        await asyncio.sleep(0)
+        loops.append(asyncio.get_running_loop())
+        return 2 * number
+
+    async def check(reply):
+        return await double(1) == int(reply)
+
+    (world := ToolWorld(lambda seed: ToolTask("Go.", tools=[double], check=check))).reset(0)
+    called = world.step(Message("assistant", tool_calls=(ToolCall("double", '{"number": 4}'),)))
+    assert (called.observation, world.step(say("2")).success) == (("8",), True)
+    assert loops[0] is loops[1]
+
+
+def test_a_tools_outage_is_a_fault():
+    def fetch():
+        raise ConnectionRefusedError
+
+    env, action = (
+        WorldEnv(lambda: measuring([fetch])),
+        Message("assistant", tool_calls=(ToolCall("fetch"),)),
+    )
+    with pytest.warns(ActPRMWarning, match="ConnectionRefusedError"):
+        step = env.step(env.reset().set("action", stack_objects([Reply(action)], [1])))
+    assert step["next", "fault"].item()
 
 
 def answering(answer):

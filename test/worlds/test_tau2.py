@@ -12,7 +12,7 @@ from torchrl_actprm.data import Message, ToolCall, read_logs
 from torchrl_actprm.data.tasks import task_of
 from torchrl_actprm.envs import make_env
 from torchrl_actprm.modules import EndpointPolicy, ExpertPolicy
-from torchrl_actprm.trainers import Run, evaluate
+from torchrl_actprm.trainers import Run, collect_logs, evaluate
 from torchrl_actprm.worlds.tau2 import Tau2World
 
 try:
@@ -144,13 +144,31 @@ def test_retail_matches_its_logs_and_asks_only_the_given_server():
 
 
 @needs_tau2
+def test_banking_is_graded_on_the_reads_that_a_task_requires():
+    pytest.importorskip("rank_bm25")
+
+    def reward(world, task, left_out):
+        world.reset(task)
+        for action in world._task.evaluation_criteria.actions:
+            if action.name != "call_discoverable_agent_tool" or left_out not in str(
+                action.arguments
+            ):
+                call = ToolCall(action.name, json.dumps(action.arguments))
+                world.step(Message("assistant", tool_calls=(call,)))
+        return world.step(Message("assistant", "Goodbye.")).reward
+
+    with server.serving(customer) as mock:
+        world = Tau2World("banking_knowledge", user=mock.url, user_model="user")
+        assert [reward(world, "task_046", tool) for tool in ("no tool", "'get_")] == [1, 0]
+
+
+@needs_tau2
 def test_a_user_that_fails_is_a_fault_that_does_not_show_the_key(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
     with server.serving(lambda *_: server.refusal(401, "sk-secret is wrong")) as mock:
         env = make_env(f"tau2:mock,user={mock.url},user_model=user", max_episodes=1)
         with server.serving(customer) as agent, pytest.warns(ActPRMWarning) as caught:
-            result = evaluate(env, EndpointPolicy(agent.url, "agent"))
-    assert (result.faults, result.transcripts[0].reward) == (1, None)
+            assert collect_logs(env, policy=EndpointPolicy(agent.url, "agent")) == []
     assert "[the key] is wrong" in " ".join(str(each.message) for each in caught)
 
 

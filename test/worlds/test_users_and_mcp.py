@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -13,6 +14,7 @@ from torchrl_actprm.envs import WorldEnv
 from torchrl_actprm.modules import ExpertPolicy, SimulatedUser
 from torchrl_actprm.trainers import evaluate
 from torchrl_actprm.worlds import MCPWorld, ToolTask, ToolWorld
+from torchrl_actprm.worlds.base import WorldError
 
 
 def refund_task(seed):
@@ -56,7 +58,10 @@ def test_a_served_user_sees_its_goal_and_the_talk_but_no_calls():
     ]
 
 
-@pytest.mark.parametrize("failure", [server.refusal(404, "gone"), server.completion("")])
+@pytest.mark.parametrize(
+    "failure",
+    [server.refusal(404, "gone"), server.completion(""), server.completion("I", finish="length")],
+)
 def test_a_user_that_fails_is_a_fault_and_not_a_loss(failure):
     def answer(body, number):
         if "order 3" in body["messages"][0]["content"]:
@@ -67,6 +72,20 @@ def test_a_user_that_fails_is_a_fault_and_not_a_loss(failure):
         result = play(SimulatedUser(mock.url, model="user"))
     assert [episode.reward for episode in result.transcripts] == [1, None]
     assert (result.faults, result.pass_k) == (1, (1.0,))
+
+
+@pytest.mark.parametrize("last", ["[end]", "Thanks. [ End ]", "Goodbye!"])
+def test_a_user_may_end_the_talk_in_other_words(last):
+    with server.serving(lambda *_: server.completion(last)) as mock:
+        assert SimulatedUser(mock.url, model="user")("A goal.", []) is None
+
+
+@pytest.mark.parametrize(("turns", "won"), [(2, False), (3, True)])
+def test_the_check_runs_at_the_turn_limit(turns, won):
+    env = WorldEnv(lambda: ToolWorld(refund_task, user=lambda *_: "See you."), max_turns=turns)
+    last = env.rollout(9, ExpertPolicy(env))["next"][0, -1]
+    flags = [last[key].item() for key in ("turn", "reward", "success", "terminated", "truncated")]
+    assert flags == [turns, won, won, won, not won]
 
 
 def test_a_local_user_answers_alike_from_a_folder_and_from_a_loaded_model(tmp_path):
@@ -135,3 +154,56 @@ def test_an_mcp_tools_error_is_shown_to_the_agent(counter):
     world.close()
     assert outcome.invalid
     assert "by" in outcome.observation[0]
+
+
+def called_over_http(answer):
+    """The outcome of a call to a server whose ``answer`` is an HTTP status or a reply's fields."""
+    pytest.importorskip("mcp")
+    info = {"name": "mock", "version": "1"}
+    replies = {
+        "initialize": {
+            "result": {
+                "protocolVersion": "2025-06-18",
+                "capabilities": {"tools": {}},
+                "serverInfo": info,
+            }
+        },
+        "tools/list": {"result": {"tools": [{"name": "get", "inputSchema": {"type": "object"}}]}},
+        "tools/call": answer,
+    }
+
+    def respond(body, _):
+        reply = replies.get(body["method"], {"error": {"code": -32601, "message": "unknown"}})
+        if "id" not in body or isinstance(reply, int):
+            return reply if "id" in body else 202, {}, {}
+        return 200, {"jsonrpc": "2.0", "id": body["id"], **reply}, {}
+
+    with server.serving(respond) as mock:
+        world = MCPWorld(
+            lambda _, tools: ToolTask("Go.", tools=[tools["get"]], check=bool), server=mock.url
+        )
+        with closing(world):
+            world.reset(0)
+            return world.step(Message("assistant", tool_calls=(ToolCall("get"),)))
+
+
+@pytest.mark.parametrize("status", [401, 404, 429, 502])
+def test_an_mcp_servers_http_error_is_a_fault(status):
+    with pytest.raises(WorldError, match="MCP server failed"):
+        called_over_http(status)
+
+
+@pytest.mark.parametrize(
+    ("answer", "shown"),
+    [
+        ({"result": {"content": [], "structuredContent": {"n": 1}}}, '{"n": 1}'),
+        (
+            {"result": {"content": [{"type": "resource_link", "name": "a", "uri": "file:///a"}]}},
+            "[resource_link: a, file:///a]",
+        ),
+        ({"error": {"code": -32602, "message": "no n"}}, "Error: ToolError: no n"),
+    ],
+)
+def test_an_mcp_result_is_shown_whole(answer, shown):
+    outcome = called_over_http(answer)
+    assert (outcome.observation, outcome.invalid) == ((shown,), "error" in answer)

@@ -1,5 +1,6 @@
 """``collect``: record an expert, or any model, in a live env."""
 
+from statistics import fmean
 from typing import Annotated, Any
 
 import typer
@@ -7,7 +8,7 @@ import typer
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._files import check_unlocked, check_writable
 from torchrl_actprm.cli import options, policies
-from torchrl_actprm.data import successful, write_logs
+from torchrl_actprm.data import write_logs
 from torchrl_actprm.settings import EVAL_EPISODES, EVAL_TEMPERATURE
 from torchrl_actprm.worlds.base import Split
 
@@ -32,6 +33,9 @@ def collect(
     all_episodes: Annotated[
         bool, typer.Option("--all-episodes", help="Keep those that were not won, too.")
     ] = False,
+    cache: Annotated[
+        bool, typer.Option("--cache/--no-cache", help="Reuse and keep the replies of --endpoint.")
+    ] = True,
     num_envs: options.NumEnvs = 16,
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
@@ -57,7 +61,7 @@ def collect(
     world.max_episodes = episodes
     policy: Any = None
     if served:
-        policy = policies.served_policy(served, temperature=temperature, seed=seed, cache=True)
+        policy = policies.served_policy(served, temperature=temperature, seed=seed, cache=cache)
     elif local:
         acting = options.way_of_acting(run)
         acting |= {} if think is None else {"think": think}
@@ -68,4 +72,8 @@ def collect(
         raise ActPRMError(f"the {player} won none of {episodes} tasks, so {out} was not written")
     write_logs(logs, out, overwrite=overwrite)
     skipped = f"; skipped {episodes - len(logs)}" if len(logs) < episodes else ""
-    print(f"Wrote {len(logs)} episodes to {out}; {len(successful(logs))} succeeded{skipped}.")
+    outcome = f"{sum(log.success is True for log in logs)} succeeded"
+    if not world.states_success:
+        mean = fmean(log.reward or 0.0 for log in logs)
+        outcome = f"their mean return is {mean:.3g}, and the env does not say which were won"
+    print(f"Wrote {len(logs)} episodes to {out}; {outcome}{skipped}.")

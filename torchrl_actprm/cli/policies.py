@@ -26,8 +26,10 @@ def check_endpoint(served: Given, of_local_models: Given) -> None:
     if not {"endpoint", "endpoint_model"} <= served.keys():
         raise ActPRMError("a served model needs both --endpoint URL and --endpoint-model NAME")
     check_url(served["endpoint"])
-    for name in (name for name, value in of_local_models.items() if value is not None):
-        raise ActPRMError(f"--{name.replace('_', '-')} is for a local model, not for --endpoint")
+    if given := [name for name, value in of_local_models.items() if value is not None]:
+        raise ActPRMError(
+            f"--{given[0].replace('_', '-')} is for a local model, not for --endpoint"
+        )
 
 
 def served_policy(served: Given, *, temperature: float, seed: int, cache: bool) -> "EndpointPolicy":

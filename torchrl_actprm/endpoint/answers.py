@@ -1,20 +1,19 @@
 """Several text answers to each prompt, from a server or from the cache."""
 
 import json
-import re
+import warnings
 from collections.abc import Sequence
-from pathlib import Path
-from threading import Event
-from typing import Any
+from functools import partial
 
+from torchrl_actprm._errors import ActPRMError, ActPRMWarning
 from torchrl_actprm.data.values import Record
-from torchrl_actprm.endpoint.cache import Answer, cache_file, read_answers, write_answers
-from torchrl_actprm.endpoint.client import Client, RequestError
+from torchrl_actprm.endpoint.cache import Answer, AnswerCache
+from torchrl_actprm.endpoint.client import Client
+from torchrl_actprm.endpoint.replies import CutOffError, EmptyReplyError, RequestError
 
 Prompt = list[Record]
-_SPARE_ANSWERS = 2  # How many empty answers to one prompt are asked for again.
+_EMPTY_REPLIES = 2  # How many empty replies to one prompt are asked for again.
 _REASONING_TOKENS = (0, 2048, 16384)  # Added to the length limit, for a model that thinks first.
-_REASONING = re.compile(r"^.*</think>|^\s*<think>.*", re.DOTALL)
 
 
 def estimated_tokens(prompt: Prompt) -> int:
@@ -27,66 +26,87 @@ class Endpoint:
 
     Attributes:
         tokens: what the answers given out so far took, whether they came from the cache or not.
+        faults: how many prompts have got no answer, because the server failed on them.
     """
 
     def __init__(
-        self, url: str, model: str, *, temperature: float, max_tokens: int, requests: int = 8
+        self,
+        url: str,
+        model: str,
+        *,
+        temperature: float,
+        max_tokens: int,
+        requests: int = 8,
+        cache: bool = True,
     ) -> None:
         self._client = Client(url, model, requests=requests)
-        self.url, self.model, self.requests, self.tokens = self._client.url, model, requests, 0.0
-        self._temperature, self._max_tokens, self._reasoning = temperature, max_tokens, 0
+        self._cache = AnswerCache(self._client, enabled=cache)
+        self._temperature, self._max_tokens = temperature, max_tokens
+        self.tokens, self.faults = 0.0, 0
+        self._room = 0  # The reasoning tokens that the model has needed.
+        self._thinks: bool | None = None  # Unknown, until a reply shows it.
 
-    def _file(self, prompt: Prompt) -> Path:
-        return cache_file([self.url, self.model, self._temperature, self._max_tokens, prompt])
+    def _key(self, prompt: Prompt) -> list[object]:
+        return [self._temperature, self._max_tokens, prompt]
 
     def is_cached(self, prompt: Prompt, count: int) -> bool:
         """Whether ``count`` answers to this prompt take no request."""
-        return _missing(read_answers(self._file(prompt)), count) == 0
+        return len(self._cache.read(self._key(prompt))) >= count
 
     def complete(self, prompts: Sequence[Prompt], count: int) -> list[list[Answer]]:
-        """Up to ``count`` answers to each prompt. Empty ones are left out."""
+        """``count`` answers to each prompt, or none and a warning where the server fails."""
         distinct = {json.dumps(prompt): prompt for prompt in prompts}
-        work = self._client.map(lambda p, stop: self._answers(p, count, stop), distinct.values())
-        self.tokens += sum(answer.tokens for answers, _ in work for answer in answers)
-        answered = any(answers for answers, _ in work)
-        self._client.report([failure for _, failure in work], answered, "a step gets no thought")
-        found = dict(zip(distinct, work, strict=True))
-        return [[a for a in found[json.dumps(prompt)][0] if a.text] for prompt in prompts]
+        results = self._client.map(partial(self._answers, count), distinct.values())
+        found = {}
+        for key, result in zip(distinct, results, strict=True):
+            if not isinstance(result, RequestError):
+                found[key] = result
+                self.tokens += sum(answer.tokens for answer in result)
+            elif self._client.has_answered:
+                self.faults += 1
+                warnings.warn(f"a step gets no thought, as {result}", ActPRMWarning, stacklevel=2)
+            else:
+                raise ActPRMError(str(result))
+        return [found.get(json.dumps(prompt), []) for prompt in prompts]
 
-    def _answers(self, prompt: Prompt, count: int, stop: Event) -> tuple[list[Answer], str | None]:
-        """The answers, and why the server gave no more, if it failed on this prompt."""
-        answers = read_answers(path := self._file(prompt))
-        while (missing := _missing(answers, count)) and not stop.is_set():
+    def _answers(self, count: int, prompt: Prompt) -> list[Answer]:
+        answers, empty = self._cache.read(self._key(prompt)), 0
+        while len(answers) < count:
             try:
-                answers += self._ask(prompt, missing)
+                answers += self._ask(prompt, count - len(answers))
             except RequestError as error:
-                return answers, str(error)
-            write_answers(path, answers)
-        while _missing(answers[:-1], count) == 0:  # An earlier job asked for more.
-            answers.pop()
-        return answers, None
+                if isinstance(error, EmptyReplyError) and (empty := empty + 1) <= _EMPTY_REPLIES:
+                    continue
+                if answers:
+                    break
+                raise
+            self._cache.write(self._key(prompt), answers)
+        return answers[:count]
 
     def _ask(self, prompt: Prompt, count: int) -> list[Answer]:
-        """At least one answer. A model that thinks until the limit is asked with more room."""
-        spent, options = 0, {"temperature": self._temperature} | ({"n": count} if count > 1 else {})
-        for room in (each for each in _REASONING_TOKENS if each >= self._reasoning):
-            limit = self._max_tokens + room
-            response = self._client.request(messages=prompt, max_tokens=limit, **options)
-            choices = response.choices or []
-            guess = estimated_tokens(prompt) + len(choices) * self._max_tokens
-            spent += getattr(response.usage, "total_tokens", None) or guess
-            read = [(text_of(choice), choice.finish_reason == "length") for choice in choices]
-            if not any(cut and not text for text, cut in read):
-                self._reasoning = max(self._reasoning, room)
-                break
-        return [Answer(text, cut, spent / max(1, len(read))) for text, cut in read or [("", False)]]
+        """At least one answer. A model that may have thought until the limit gets more room.
 
-
-def text_of(choice: Any) -> str:
-    """A reply's content, without any ``<think>`` block that the server left in it."""
-    return _REASONING.sub("", getattr(choice.message, "content", None) or "").strip()
-
-
-def _missing(answers: Sequence[Answer], count: int) -> int:
-    usable = sum(bool(answer.text) for answer in answers)
-    return max(0, min(count - usable, count + _SPARE_ANSWERS - len(answers)))
+        Where a template opens ``<think>`` in the prompt, cut-off reasoning looks like a cut-off
+        answer. So a cut text counts only after a thought, or from a model that has none.
+        """
+        options = {"temperature": self._temperature} | ({"n": count} if count > 1 else {})
+        spent, guess = 0.0, estimated_tokens(prompt) / count + self._max_tokens
+        for room in (each for each in _REASONING_TOKENS if each >= self._room):
+            try:
+                limit = self._max_tokens + room
+                replies = self._client.request(messages=prompt, max_tokens=limit, **options)
+            except CutOffError:  # It gave no text, so it thinks, though the server may hide that.
+                self._thinks = True
+                continue
+            spent += sum(reply.tokens or guess for reply in replies)
+            if any(reply.message.thought for reply in replies):
+                self._thinks = True
+            elif self._thinks is None and not all(reply.cut for reply in replies):
+                self._thinks = False
+            plain = self._thinks is False
+            usable = [r for r in replies if plain or r.message.thought or not r.cut]
+            if usable := [reply for reply in usable if reply.message.content]:
+                if self._thinks:
+                    self._room = max(self._room, room)
+                return [Answer(r.message.content or "", r.cut, spent / len(usable)) for r in usable]
+        raise CutOffError(self._client.url)

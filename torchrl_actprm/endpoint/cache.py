@@ -6,9 +6,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torchrl_actprm._files import write_versioned
 from torchrl_actprm.data.files import read_versioned
+
+if TYPE_CHECKING:
+    from torchrl_actprm.endpoint.client import Client
 
 FORMAT_VERSION = 1
 
@@ -28,18 +32,31 @@ class Answer:
     tokens: float
 
 
-def cache_file(request: object) -> Path:
-    """Where the answers to a request, given as JSON values, are kept."""
-    name = hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(home, "torchrl_actprm", "answers", name[:2], f"{name}.json")
+class AnswerCache:
+    """The answers of a client's model, by request. One that is not ``enabled`` holds none."""
 
+    def __init__(self, client: "Client", *, enabled: bool) -> None:
+        self._client, self._enabled = client, enabled
 
-def read_answers(path: Path) -> list[Answer]:
-    if not path.is_file():
-        return []
-    return [Answer(**each) for each in read_versioned(path, FORMAT_VERSION)["answers"]]
+    def _file(self, request: Sequence[object]) -> Path:
+        key = json.dumps([self._client.url, self._client.model, *request], sort_keys=True)
+        name = hashlib.sha256(key.encode()).hexdigest()
+        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        return Path(home, "torchrl_actprm", "answers", name[:2], f"{name}.json")
 
+    def read(self, request: Sequence[object]) -> list[Answer]:
+        """The stored answers, unless the server now lists another model under the same name."""
+        if not self._enabled or not (path := self._file(request)).is_file():
+            return []
+        stored = read_versioned(path, FORMAT_VERSION)
+        if (author := stored.get("served_model")) and self._client.served_model not in (
+            None,
+            author,
+        ):
+            return []
+        return [Answer(**each) for each in stored["answers"] if each["text"]]
 
-def write_answers(path: Path, answers: Sequence[Answer]) -> None:
-    write_versioned(path, FORMAT_VERSION, {"answers": list(map(asdict, answers))})
+    def write(self, request: Sequence[object], answers: Sequence[Answer]) -> None:
+        if self._enabled:
+            fields = {"served_model": self._client.served_model, "answers": [*map(asdict, answers)]}
+            write_versioned(self._file(request), FORMAT_VERSION, fields)

@@ -71,8 +71,8 @@ def _repeats_one_frame(batch: TensorDictBase, keys: Sequence[NestedKey]) -> bool
 
 def continues(batch: TensorDictBase) -> Tensor:
     """For each frame but the last in time, whether the next frame is its episode's next turn."""
-    following = torch.cat([batch["next", key] for key in _COUNTERS], -1)[..., :-1, :]
-    return (following == torch.cat([batch[key] for key in _COUNTERS], -1)[..., 1:, :]).all(-1)
+    reached = torch.cat([batch["next", key] for key in _COUNTERS], -1)[..., :-1, :]
+    return (reached == torch.cat([batch[key] for key in _COUNTERS], -1)[..., 1:, :]).all(-1)
 
 
 def check_batch(batch: TensorDictBase) -> None:
@@ -81,6 +81,9 @@ def check_batch(batch: TensorDictBase) -> None:
     Time is the last dimension. Rows may be flattened and batches joined, if their cuts are marked.
 
     Examples:
+        >>> from torchrl_actprm.collectors import check_batch, make_collector
+        >>> from torchrl_actprm.envs import make_env
+        >>> from torchrl_actprm.modules import UniformPolicy
         >>> env = make_env("babyai:GoToObj", num_envs=2)
         >>> batch = next(iter(make_collector(env, UniformPolicy(), frames_per_batch=6)))
         >>> check_batch(batch.reshape(-1))

@@ -47,6 +47,8 @@ class LogReplayEnv(TextEnv):
         seed: decides the order.
 
     Examples:
+        >>> from torchrl_actprm.data import Episode, Message
+        >>> from torchrl_actprm.envs import LogReplayEnv
         >>> log = Episode((Message("user", "Hello?"), Message("assistant", "Hi.")))
         >>> env = LogReplayEnv([log], num_envs=2)
         >>> env.rollout(5)["next", "terminated"].flatten().tolist()

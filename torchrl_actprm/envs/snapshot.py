@@ -1,4 +1,4 @@
-"""What an env needs to take up one row's episode again."""
+"""What an env needs to resume one row's episode."""
 
 from dataclasses import dataclass
 

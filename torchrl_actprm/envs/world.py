@@ -38,11 +38,9 @@ class _WorldState:
     expert_action: Message | Fault | None = None
     fault: Fault | None = None  # It ends the episode at the row's next step.
 
-    def take(self, expert_action: Message | Fault | None) -> None:
-        self.expert_action = expert_action
-        self.fault = (
-            expert_action if isinstance(expert_action, Fault) and expert_action.broken else None
-        )
+    def set_expert_action(self, action: Message | Fault | None) -> None:
+        self.expert_action = action
+        self.fault = action if isinstance(action, Fault) and action.broken else None
 
 
 def _after(row: Row, action: Message, outcome: Outcome) -> Row:
@@ -52,7 +50,8 @@ def _after(row: Row, action: Message, outcome: Outcome) -> Row:
     )
     seen, count = outcome.observation, max(1, len(calls))
     texts = (seen,) * count if isinstance(seen, str) else seen
-    if not isinstance(texts, tuple) or [isinstance(t, str) for t in texts] != [True] * count:
+    is_complete = isinstance(texts, tuple) and len(texts) == count
+    if not is_complete or not all(isinstance(text, str) for text in texts):
         raise ActPRMError(f"an observation must be a text, or a tuple of one a call, not {seen!r}")
     results = [Message("tool", t, tool_call_id=c.id) for c, t in zip(calls, texts, strict=False)]
     observation = row.observation.extended(
@@ -75,6 +74,7 @@ class WorldEnv(TextEnv):
     Beside the entries of every text env it gives the flags ``success`` and ``invalid``.
     A world that raises, hangs or dies is replaced, with a warning. Its episode stops on a frame
     that has ``fault`` and ``truncated``, but not ``episode_end``, and that is never learned from.
+    So does an episode whose policy gives a ``Reply`` with a ``fault``.
 
     Args:
         make_world: makes one world.
@@ -90,9 +90,17 @@ class WorldEnv(TextEnv):
 
     Attributes:
         tasks: the split's tasks, if the world lists them. Each pass deals them in a new order.
+        states_success: whether the world has said that it tells wins from losses. Until then, the
+            ``success`` flag means nothing.
+        goals: by episode and rollout, the named results of an env that has ``max_episodes``.
+        score: the world's own, which makes one figure of the goals' rates.
         judge_thought: the world's own, which says whether a thought is true of a state.
 
     Examples:
+        >>> from torchrl_actprm.envs import WorldEnv
+        >>> from torchrl_actprm.modules import ExpertPolicy
+        >>> from torchrl_actprm.trainers import evaluate
+        >>> from torchrl_actprm.worlds import ToolTask, ToolWorld
         >>> def task(seed):
         ...     return ToolTask("Say yes.", tools=[], check=lambda r: r == "yes", solution=["yes"])
         >>> env = WorldEnv(lambda: ToolWorld(task), num_envs=4, max_episodes=10)
@@ -139,12 +147,12 @@ class WorldEnv(TextEnv):
             seed=seed,
         )
         self.name, self.tasks, self._split = name, tasks, split
-        self._score, self.replayable = world.score, bool(world.replayable)
-        self._ids_match_logs = world.ids_match_logs
+        self.score, self.replayable = world.score, bool(world.replayable)
+        self._ids_match_logs, self.states_success = world.ids_match_logs, world.states_success
         self.judge_thought = type(world).judge_thought
         self._worker_options = (make_world, parallel, timeout)
         self._states: dict[int, _WorldState] = {}
-        self._goals: dict[tuple[int, int], Mapping[str, bool]] = {}
+        self.goals: dict[tuple[int, int], Mapping[str, bool]] = {}
         self._asks_expert, self._lost_in_a_row = False, 0
         self._policy_seconds, self._handed_over = deque([0.0], maxlen=2), time.monotonic()
 
@@ -195,14 +203,10 @@ class WorldEnv(TextEnv):
             if state.expert_action is None and state.fault is None
         ]
         for state, asked in [(state, state.worker.submit(("expert",))) for state in unasked]:
-            state.take(asked.result()[0])
+            state.set_expert_action(asked.result()[0])
         self._asks_expert = True
-        expert_action = {
-            i: state.expert_action
-            for i, state in states.items()
-            if isinstance(state.expert_action, Message)
-        }
-        return [expert_action.get(index, NO_ACTION) for index in range(len(self._rows))]
+        actions = (states[i].expert_action if i in states else None for i in range(len(self._rows)))
+        return [action if isinstance(action, Message) else NO_ACTION for action in actions]
 
     def _begin(self, index: int, episode: int) -> Conversation:
         if index not in self._states:
@@ -220,11 +224,17 @@ class WorldEnv(TextEnv):
         state = self._states[index]
         if state.fault is not None:
             return self._give_up(row, state.fault)
+        if reply.fault is not None:
+            return self._give_up(row, Fault(reply.fault))
         if isinstance(state.expert_action, Fault) and reply.message == NO_ACTION:
             return self._give_up(row, state.expert_action)
-        ask_expert = self._asks_expert and row.turn != self.max_turns
         state.action = reply.message
-        state.pending = state.worker.submit(("step", reply.message), ask_expert=ask_expert)
+        if row.turn == self.max_turns:
+            state.pending = state.worker.submit(("last_step", reply.message))
+        else:
+            state.pending = state.worker.submit(
+                ("step", reply.message), ask_expert=self._asks_expert
+            )
         return row
 
     def _settle(self, started: Sequence[int], *, stepping: bool) -> None:
@@ -249,22 +259,23 @@ class WorldEnv(TextEnv):
     def _receive(self, state: _WorldState, row: Row) -> Row:
         assert state.pending is not None
         (answer, expert_action), state.pending = state.pending.result(), None
-        state.take(expert_action)
+        state.set_expert_action(expert_action)
         row = replace(row, waiting=False)
         if isinstance(answer, Fault):
             state.fault = answer
             return row if state.action is None else self._give_up(row, answer)
         if state.action is None:
             return replace(row, observation=answer)
+        self.states_success |= answer.success is not None
         if answer.goals and self.max_episodes is not None:
-            self._goals[row.episode, row.rollout] = answer.goals
+            self.goals[row.episode, row.rollout] = answer.goals
         row = self._concluded(_after(row, state.action, answer))
         if row.ended:
             self._lost_in_a_row = 0
         return row
 
     def _give_up(self, row: Row, fault: Fault) -> Row:
-        self._goals.pop((row.episode, row.rollout), None)
+        self.goals.pop((row.episode, row.rollout), None)
         self._lost_in_a_row += 1
         if self.max_episodes is None and self._lost_in_a_row >= _LOSSES_A_ROW * len(self._rows):
             raise ActPRMError(f"{self.name} fails in every episode; lately, {fault.cause}")

@@ -3,13 +3,13 @@
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import compress
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
 from statistics import fmean
+from typing import Any
 
 import numpy as np
-from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
@@ -17,39 +17,45 @@ from torchrl_actprm._progress import progress_bar
 from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.collectors.stock import play
 from torchrl_actprm.data.conversation import Conversation, Episode
-from torchrl_actprm.envs.flags import learnable
+from torchrl_actprm.data.values import dumps
 from torchrl_actprm.envs.world import WorldEnv
 from torchrl_actprm.evaluation.intervals import RATE_PADDING, estimate, pass_all, wilson_interval
 from torchrl_actprm.modules.baselines import ExpertPolicy
 
+Interval = tuple[float, float]
 _NAMED = 10
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    """How a policy did.
+    """How a policy did. Episodes that were lost to faults are counted, and are in no other figure.
 
     Args:
         episodes: how many were played.
-        successes: how many of them were won.
+        faults: how many of them were lost, because a world, a server or an expert failed.
+        successes: how many were won. Like ``success_rate`` and ``ci95``, it is ``None`` if the
+            world does not state success.
         success_rate: their share.
         ci95: its Wilson interval or, if each task was played several times, one over the tasks.
-        faults: the episodes that a failing world or expert lost. They count as not won.
         invalid_action_rate: the share of the actions that the env refused.
         mean_return: the rewards of an episode, undiscounted.
+        return_ci95: its 95% interval over the tasks, if there are several.
         mean_turns: actions an episode.
         goals: the success rate of each goal that the world names, such as a task type or an
-            achievement, over the episodes that had it and were not lost.
+            achievement, over the episodes that had it.
         score: the world's own figure from those rates, if it has one.
         decoding: ``"admissible"`` if every action was chosen from the env's list, ``"free"`` if
             none was, and otherwise ``"mixed"``.
-        transcripts: the episodes, with their thoughts, in the order dealt. A lost one has no
-            reward.
+        transcripts: the episodes, with their thoughts, in the order played. Each has its return
+            as ``reward``, and ``success`` if the world states it. A lost one has no reward.
         thought_true: the share of the thoughts that were true, where the world can tell.
         pass_k: for k from 1 to the env's ``rollouts``, the chance that all of k tries of a task
-            succeed. A try that was lost to a fault does not count.
+            succeed.
 
     Examples:
+        >>> from torchrl_actprm.envs import make_env
+        >>> from torchrl_actprm.modules import ExpertPolicy
+        >>> from torchrl_actprm.trainers import evaluate
         >>> env = make_env("babyai:GoToObj", max_episodes=2)
         >>> result = evaluate(env, ExpertPolicy(env))
         >>> result.successes, len(result.transcripts)
@@ -57,9 +63,9 @@ class Evaluation:
     """
 
     episodes: int
-    successes: int
-    success_rate: float
-    ci95: tuple[float, float]
+    successes: int | None
+    success_rate: float | None
+    ci95: tuple[float, float] | None
     faults: int
     invalid_action_rate: float
     mean_return: float
@@ -70,20 +76,57 @@ class Evaluation:
     transcripts: tuple[Episode, ...]
     thought_true: float | None = None
     pass_k: tuple[float, ...] = ()
+    return_ci95: tuple[float, float] | None = None
 
 
-def _transcripts(env: WorldEnv, steps: TensorDictBase) -> Iterator[tuple[tuple[int, int], Episode]]:
-    """The episodes that ended, or were lost, at these steps."""
-    for row, final in enumerate(get_objects(steps, ("next", "observation"))):
-        if (lost := bool(steps["next", "fault"][row])) or steps["next", "episode_end"][row]:
-            number, rollout = int(steps["episode"][row]), int(steps["rollout"][row])
-            name = number if env.rollouts == 1 else f"{number}/{rollout}"
-            won = None if lost else float(steps["next", "success"][row])
-            task = env.task(number)
-            yield (
-                (number, rollout),
-                Episode(final.messages, tools=final.tools, id=name, task_id=task, reward=won),
-            )
+@dataclass
+class _Played:
+    """What has happened in one episode so far."""
+
+    key: tuple[int, int] = (0, 0)  # Its number and its rollout.
+    state: Conversation = field(default_factory=Conversation)
+    rewards: list[float] = field(default_factory=list)
+    invalid: int = 0
+    chosen: int = 0
+    won: bool = False
+    lost: bool = False
+
+    @property
+    def episode_return(self) -> float:
+        return float(f"{math.fsum(self.rewards):.7g}")  # The rewards were float32.
+
+
+def _play(env: WorldEnv, policy: TensorDictModuleBase, progress: bool) -> list[_Played]:
+    """Every episode of the env, in order."""
+    if env.max_episodes is None or env.exhausted:
+        raise ActPRMError("give a new env with max_episodes, the number of episodes to play")
+    episodes: defaultdict[tuple[int, int], _Played] = defaultdict(_Played)
+    with progress_bar("Playing", env.max_episodes * env.rollouts, show=progress) as advance:
+        for steps in play(env, policy):
+            actions, states = (get_objects(steps, k) for k in ("action", ("next", "observation")))
+            for row, (reply, state) in enumerate(zip(actions, states, strict=True)):
+                key = int(steps["episode"][row]), int(steps["rollout"][row])
+                played, after = episodes[key], steps["next"][row]
+                played.key, played.state, played.lost = key, state, bool(after["fault"])
+                played.won = bool(after["success"])
+                played.rewards.append(float(after["reward"]))
+                played.invalid += int(after["invalid"])
+                played.chosen += reply.chosen
+                advance(int(played.lost or after["episode_end"]))
+    return [episodes[key] for key in sorted(episodes)]
+
+
+def _transcript(env: WorldEnv, played: _Played) -> Episode:
+    """A lost episode is marked as no success, so that nothing takes it for one with no outcome."""
+    number, rollout = played.key
+    return Episode(
+        played.state.messages,
+        tools=played.state.tools,
+        id=number if env.rollouts == 1 else f"{number}/{rollout}",
+        task_id=env.task(number),
+        reward=None if played.lost else played.episode_return,
+        extra=dumps({"success": played.won} if env.states_success or played.lost else {}),
+    )
 
 
 def _goal_rates(results: Iterable[Mapping[str, bool]]) -> dict[str, float]:
@@ -105,55 +148,38 @@ def _true_share(env: WorldEnv, episodes: Iterable[Episode]) -> float | None:
     return fmean(known) if known else None
 
 
-def _interval(tries: Sequence[Sequence[float | None]]) -> tuple[float, float]:
-    """Tries of one task are alike, so they count for less than as many tasks."""
-    wins, sizes = [each.count(1) for each in tries], list(map(len, tries))
-    if max(sizes) == 1:
-        return wilson_interval(sum(wins), len(wins))
-    return estimate(np.array([wins], float), np.array(sizes, float), RATE_PADDING)[1] or (0.0, 1.0)
+def _interval(tasks: Sequence[Sequence[float]], padding: Sequence[float] = ()) -> Interval | None:
+    """Of a mean over tries. Those of one task are alike, and count for less than as many tasks."""
+    totals, sizes = np.array([list(map(sum, tasks))], float), np.array(list(map(len, tasks)), float)
+    return estimate(totals, sizes, padding)[1]
 
 
-def _play_out(env: WorldEnv, policy: TensorDictModuleBase, progress: bool) -> Evaluation:
-    if env.max_episodes is None or env.exhausted:
-        raise ActPRMError("give a new env with max_episodes, the number of episodes to play")
-    episodes: dict[tuple[int, int], Episode] = {}
-    rewards, invalid, chosen = list[float](), 0, 0
-    with progress_bar("Playing", env.max_episodes * env.rollouts, show=progress) as advance:
-        for steps in play(env, policy):
-            answered = learnable(steps).flatten()
-            rewards += steps["next", "reward"].flatten()[answered].tolist()
-            invalid += int(steps["next", "invalid"].sum())
-            chosen += sum(r.chosen for r in compress(get_objects(steps, "action"), answered))
-            episodes |= (ended := dict(_transcripts(env, steps)))
-            advance(len(ended))
-    successes, turns = sum(episode.reward == 1 for episode in episodes.values()), len(rewards)
-    goals = _goal_rates(env._goals.values())
-    tries = defaultdict(list)
-    for (number, _), episode in episodes.items():
-        tries[number].append(episode.reward)
-    finished = [[won == 1 for won in each if won is not None] for each in tries.values()]
-    return Evaluation(
-        episodes=len(episodes),
-        successes=successes,
-        success_rate=successes / len(episodes),
-        ci95=_interval(list(tries.values())),
-        faults=sum(episode.reward is None for episode in episodes.values()),
-        invalid_action_rate=invalid / max(1, turns),
-        mean_return=math.fsum(rewards) / len(episodes),
-        mean_turns=turns / len(episodes),
-        goals=goals,
-        score=env._score(goals) if goals else None,
-        decoding={turns: "admissible", 0: "free"}.get(chosen, "mixed"),
-        transcripts=tuple(episodes[number] for number in sorted(episodes)),
-        thought_true=_true_share(env, episodes.values()),
-        pass_k=tuple(pass_all(finished, k) for k in range(1, max(map(len, finished)) + 1)),
-    )
+def _success_figures(tasks: Sequence[Sequence[bool]]) -> dict[str, Any]:
+    wins, tries, most = sum(map(sum, tasks)), sum(map(len, tasks)), max(map(len, tasks))
+    interval = wilson_interval(wins, tries) if most == 1 else _interval(tasks, RATE_PADDING)
+    return {
+        "successes": wins,
+        "success_rate": wins / tries,
+        "ci95": interval or (0.0, 1.0),
+        "pass_k": tuple(pass_all(tasks, k) for k in range(1, most + 1)),
+    }
 
 
 def evaluate(env: WorldEnv, policy: TensorDictModuleBase, *, progress: bool = False) -> Evaluation:
     """Play each of a new env's ``max_episodes`` to its end, and close the env.
 
+    Args:
+        env: such as one from ``make_env``, with any transforms.
+        policy: such as an ``Agent``.
+        progress: whether to show progress on stderr.
+
+    Raises:
+        ActPRMError: if every episode is lost to a fault.
+
     Examples:
+        >>> from torchrl_actprm.envs import make_env
+        >>> from torchrl_actprm.modules import ExpertPolicy
+        >>> from torchrl_actprm.trainers import evaluate
         >>> env = make_env("babyai:GoToObj", num_envs=4, split="test", max_episodes=10)
         >>> evaluate(env, ExpertPolicy(env)).success_rate
         1.0
@@ -165,7 +191,30 @@ def evaluate(env: WorldEnv, policy: TensorDictModuleBase, *, progress: bool = Fa
             ActPRMWarning,
             stacklevel=2,
         )
-    return _play_out(env, policy, progress)
+    played = _play(env, policy, progress)
+    if not (scored := [each for each in played if not each.lost]):
+        raise ActPRMError("every episode was lost to a fault; the warnings above give the causes")
+    tasks = [list(tries) for _, tries in groupby(scored, lambda each: each.key[0])]
+    successes: dict[str, Any] = dict.fromkeys(("successes", "success_rate", "ci95"))
+    if env.states_success:
+        successes = _success_figures([[each.won for each in task] for task in tasks])
+    turns, chosen = sum(len(each.rewards) for each in scored), sum(each.chosen for each in scored)
+    goals = _goal_rates(env.goals.values())
+    transcripts = tuple(_transcript(env, each) for each in played)
+    return Evaluation(
+        episodes=len(played),
+        faults=len(played) - len(scored),
+        invalid_action_rate=sum(each.invalid for each in scored) / turns,
+        mean_return=fmean(each.episode_return for each in scored),
+        return_ci95=_interval([[each.episode_return for each in task] for task in tasks]),
+        mean_turns=turns / len(scored),
+        goals=goals,
+        score=env.score(goals) if goals else None,
+        decoding="admissible" if chosen == turns else "mixed" if chosen else "free",
+        transcripts=transcripts,
+        thought_true=_true_share(env, transcripts),
+        **successes,
+    )
 
 
 def collect_logs(
@@ -177,25 +226,28 @@ def collect_logs(
 ) -> list[Episode]:
     """The logs of a new env's ``max_episodes``. By default they are its expert's, and action-only.
 
-    A task at which the expert or the world fails is skipped, with a warning.
+    An episode that is lost to a fault is skipped, with a warning. Each log has its return as
+    ``reward``, and ``success`` if the world states it.
 
     Args:
         env: it is closed afterwards.
         policy: plays in the expert's place. Its thoughts are logged too.
-        all_episodes: also keep the episodes that ended without a win. Their reward is 0, not 1.
+        all_episodes: also keep the episodes that were not won. All are kept anyway if the world
+            does not state success.
         progress: whether to show progress on stderr.
 
     Examples:
+        >>> from torchrl_actprm.envs import make_env
+        >>> from torchrl_actprm.trainers import collect_logs
         >>> len(collect_logs(make_env("babyai:GoToObj", max_episodes=3)))
         3
     """
+    played = _play(env, ExpertPolicy(env) if policy is None else policy, progress)
+    logs = [_transcript(env, each) for each in played if not each.lost]
+    if all_episodes or not (unwon := [str(log.task_id) for log in logs if log.success is False]):
+        return logs
+    tasks = ", ".join(unwon[:_NAMED]) + (", ..." if len(unwon) > _NAMED else "")
     player = "expert" if policy is None else "model"
-    played = _play_out(env, ExpertPolicy(env) if policy is None else policy, progress).transcripts
-    unwon = [str(episode.task_id) for episode in played if episode.reward == 0]
-    if unwon and not all_episodes:
-        tasks = ", ".join(unwon[:_NAMED] + ["..."] * (len(unwon) > _NAMED))
-        text = (
-            f"skipped {len(unwon)} of {len(played)} tasks, which the {player} did not win: {tasks}"
-        )
-        warnings.warn(text, ActPRMWarning, stacklevel=2)
-    return [episode for episode in played if episode.reward in ((0, 1) if all_episodes else (1,))]
+    text = f"skipped {len(unwon)} of {len(played)} tasks, which the {player} did not win: {tasks}"
+    warnings.warn(text, ActPRMWarning, stacklevel=2)
+    return [log for log in logs if log.success]

@@ -17,7 +17,12 @@ from torchrl_actprm.modules import common
 class ExpertPolicy(Renamable, TensorDictModuleBase):
     """Plays an env's own expert. It must run in the process that holds ``env``.
 
+    Args:
+        env: the env that it will play.
+
     Examples:
+        >>> from torchrl_actprm.envs import make_env
+        >>> from torchrl_actprm.modules import ExpertPolicy
         >>> env = make_env("babyai:GoToObj")
         >>> env.rollout(64, ExpertPolicy(env))["next", "reward"].sum().item()
         1.0
@@ -26,11 +31,11 @@ class ExpertPolicy(Renamable, TensorDictModuleBase):
     def __init__(self, env: WorldEnv) -> None:
         super().__init__()
         self.in_keys, self.out_keys = ["observation"], ["action", "action_log_prob"]
-        self._advise = env.expert_actions
+        self._expert_actions = env.expert_actions
 
     @renamable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        common.set_replies(tensordict, dict(enumerate(map(Reply, self._advise()))))
+        common.set_replies(tensordict, dict(enumerate(map(Reply, self._expert_actions()))))
         return tensordict
 
 
@@ -38,6 +43,9 @@ class LoggedPolicy(Renamable, TensorDictModuleBase):
     """Repeats a replay env's ``logged_action``, with its thought if it has one.
 
     Examples:
+        >>> from torchrl_actprm.data import Episode, Message
+        >>> from torchrl_actprm.envs import LogReplayEnv, get_objects
+        >>> from torchrl_actprm.modules import LoggedPolicy
         >>> log = Episode((Message("user", "Hello?"), Message("assistant", "Hi.")))
         >>> get_objects(LogReplayEnv([log]).rollout(1, LoggedPolicy()), "action")[0].message.content
         'Hi.'
@@ -57,7 +65,12 @@ class LoggedPolicy(Renamable, TensorDictModuleBase):
 class UniformPolicy(Renamable, TensorDictModuleBase):
     """Takes each admissible action with equal probability, seeded by episode and turn.
 
+    Args:
+        seed: with the episode and the turn, decides the action.
+
     Examples:
+        >>> from torchrl_actprm.envs import make_env
+        >>> from torchrl_actprm.modules import UniformPolicy
         >>> step = make_env("babyai:GoToObj").rollout(1, UniformPolicy())
         >>> round(1 / step["action_log_prob"].exp().item())
         6

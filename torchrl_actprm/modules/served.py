@@ -1,42 +1,67 @@
 """A model behind an OpenAI-compatible server, as a policy."""
 
 import json
-from threading import Event
+from dataclasses import replace
 
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
 from torchrl_actprm._errors import check_range
 from torchrl_actprm._keys import Renamable, renamable
-from torchrl_actprm.data.conversation import Conversation, Message, ToolCall
+from torchrl_actprm.data.conversation import Conversation, Message
 from torchrl_actprm.data.openai_messages import request_of
 from torchrl_actprm.data.reply import NO_ACTION, Reply
-from torchrl_actprm.data.values import Record
-from torchrl_actprm.endpoint.cache import Answer, cache_file, read_answers, write_answers
+from torchrl_actprm.data.values import Record, dumps
+from torchrl_actprm.endpoint.cache import Answer, AnswerCache
+from torchrl_actprm.endpoint.replies import THOUGHT_FIELDS, CutOffError, RequestError, read_message
 from torchrl_actprm.modules import common
 
-_THOUGHT_FIELDS = ("reasoning_content", "reasoning")
 _SEEDS = 2**31
+_ECHO = "send_back"  # The field of a message that holds what its server wants to see again.
+_ECHOED_FIELDS = ("id", "extra_content", "reasoning_details")
+# Gemini 3 wants a signature on each call, and takes this one for a call that it did not make.
+_UNSIGNED = {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}
 
 
-def _read(record: Record) -> Message:
-    """Text that only looks like a call stays text, as it would for any client of the server."""
-    thought = next((record[name] for name in _THOUGHT_FIELDS if record.get(name)), None)
-    inline, closed, content = (record.get("content") or "").rpartition("</think>")
-    if closed and thought is None:
-        thought = inline.strip().removeprefix("<think>")
-    functions = [call["function"] for call in record.get("tool_calls") or ()]
-    calls = tuple(ToolCall(each["name"], each.get("arguments") or "{}") for each in functions)
-    said = content.strip() or (None if calls else "")
-    return Message("assistant", said, thought=thought and thought.strip(), tool_calls=calls)
+def _echoed(record: Record) -> Record:
+    return {name: record[name] for name in _ECHOED_FIELDS if record.get(name)}
+
+
+def _action(record: Record) -> Message:
+    """A served message, with the ids and signatures that must go back with its calls."""
+    if not (message := read_message(record)).tool_calls:
+        return message
+    echo = _echoed(record) | {"calls": [_echoed(call) for call in record["tool_calls"]]}
+    return replace(message, extra=dumps({_ECHO: echo}))
+
+
+def _request(state: Conversation, thought_field: str, model: str) -> Record:
+    """The conversation, with each call as its server sent it, or else as any server takes it."""
+    request, unanswered = request_of(state, thought_field), list[tuple[str, str]]()
+    for turn, (message, record) in enumerate(zip(state.messages, request["messages"], strict=True)):
+        if "tool_calls" in record:
+            echo = json.loads(message.extra).get(_ECHO, {})
+            served, unanswered = echo.pop("calls", None), []
+            record |= echo
+            for place, call in enumerate(record["tool_calls"]):
+                logged, call["id"] = call["id"], f"{turn:06}{place:03}"  # Mistral wants nine.
+                if served:
+                    call |= served[place]
+                elif "gemini" in model.lower():
+                    call |= _UNSIGNED
+                unanswered.append((logged, call["id"]))
+        elif "tool_call_id" in record:
+            place = [logged for logged, _ in unanswered].index(record["tool_call_id"])
+            record["tool_call_id"] = unanswered.pop(place)[1]
+    return request
 
 
 class EndpointPolicy(Renamable, TensorDictModuleBase):
     """Acts as a served model does, with the key in ``OPENAI_API_KEY``. It cannot be trained.
 
     Reads ``observation``. Writes ``action``, and an ``action_log_prob`` of 0. The server is sent
-    the whole conversation, with its own past thoughts. A request that it fails on gives an empty
-    action and a warning, and eight in a row give an error.
+    the whole conversation, with its own past thoughts. A request that fails, and a reply that is
+    empty or cut off, give a ``Reply`` with a ``fault``, which is never scored or logged.
 
     Args:
         url: where the API begins, such as ``http://localhost:8000/v1``.
@@ -46,9 +71,10 @@ class EndpointPolicy(Renamable, TensorDictModuleBase):
         requests: how many may be in flight at once.
         seed: with the episode and the turn, decides the seed that the server is sent.
         cache: keep the replies in ``~/.cache/torchrl_actprm``, so that a repeated job asks nothing
-            twice. Leave it off if another model may come to have this URL and name.
+            twice.
 
     Examples:
+        >>> from torchrl_actprm.modules import EndpointPolicy
         >>> EndpointPolicy("http://localhost:8000/v1", "agent").out_keys
         ['action', 'action_log_prob']
     """
@@ -71,43 +97,34 @@ class EndpointPolicy(Renamable, TensorDictModuleBase):
         check_range("max_tokens", max_tokens, 1)
         self.in_keys = ["observation", *common.SEED_KEYS]
         self.out_keys = ["action", "action_log_prob"]
-        self.seed, self._caches, self._thought_field = seed, cache, _THOUGHT_FIELDS[0]
+        self.seed, self._thought_field = seed, THOUGHT_FIELDS[0]
         self._client = Client(url, model, requests=requests)
+        self._cache = AnswerCache(self._client, enabled=cache)
         self._options: Record = {"temperature": temperature}
         self._options |= {} if max_tokens is None else {"max_tokens": max_tokens}
 
-    def _ask(self, state: Conversation, seed: int) -> Record:
-        from torchrl_actprm.endpoint.client import RequestError
-
-        client, options = self._client, self._options | {"seed": seed % _SEEDS}
-        path = cache_file([client.url, client.model, options, request_of(state, "thought")])
-        if self._caches and (known := read_answers(path)):
-            return json.loads(known[0].text)
-        response = client.request(**request_of(state, self._thought_field), **options)
-        if not response.choices or response.choices[0].message is None:
-            raise RequestError(f"{client.url} sent no reply")
-        record = response.choices[0].message.model_dump(warnings=False)
-        if self._caches:
-            write_answers(path, [Answer(json.dumps(record), cut=False, tokens=0)])
-        return record
-
-    def _act(self, job: tuple[Conversation, int], stop: Event) -> tuple[Message, str | None]:
-        """The action, and why the server gave none, if it failed."""
-        from torchrl_actprm.endpoint.client import RequestError
-
-        try:
-            record = {} if stop.is_set() else self._ask(*job)
-        except RequestError as error:
-            return NO_ACTION, str(error)
-        self._thought_field = next(filter(record.get, _THOUGHT_FIELDS), self._thought_field)
-        return _read(record), None
+    def _act(self, job: tuple[Conversation, int]) -> Reply:
+        state, seed = job
+        options = self._options | {"seed": seed % _SEEDS}
+        key = [options, request_of(state, "thought")]
+        record: Record = next((json.loads(answer.text) for answer in self._cache.read(key)), {})
+        if read_message(record).is_blank:
+            request = _request(state, self._thought_field, self._client.model)
+            reply = self._client.request(**request, **options)[0]
+            if reply.cut:
+                raise CutOffError(self._client.url)
+            record = reply.record
+            self._cache.write(key, [Answer(json.dumps(record), cut=False, tokens=0)])
+        self._thought_field = next(filter(record.get, THOUGHT_FIELDS), self._thought_field)
+        return Reply(_action(record))
 
     @renamable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         states, seeds = common.states_in_play(tensordict), common.step_seeds(tensordict, self.seed)
         found = self._client.map(self._act, [(state, seeds[row]) for row, state in states.items()])
-        failures = [failure for _, failure in found]
-        self._client.report(failures, None in failures, "a turn gets an empty action")
-        replies = (Reply(message) for message, _ in found)
-        common.set_replies(tensordict, dict(zip(states, replies, strict=True)))
+        replies = {
+            row: Reply(NO_ACTION, fault=str(each)) if isinstance(each, RequestError) else each
+            for row, each in zip(states, found, strict=True)
+        }
+        common.set_replies(tensordict, replies)
         return tensordict

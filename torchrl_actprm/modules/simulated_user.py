@@ -1,5 +1,6 @@
 """A model that plays the user of a tool world."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from threading import Lock
@@ -9,10 +10,12 @@ from torchrl_actprm._errors import ActPRMError, check_range
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm.data.conversation import Conversation, Message
 from torchrl_actprm.data.openai_messages import request_of
+from torchrl_actprm.endpoint.replies import CutOffError
 from torchrl_actprm.endpoint.urls import check_url, is_url
 from torchrl_actprm.lm.model import LanguageModel
 
 END = "[END]"
+_ENDS = re.compile(r"\[\s*end\s*\]|^\W*(end|(good ?)?bye)\W*$", re.IGNORECASE)
 _ROLE = (
     "You are a person who is chatting with an assistant. Your goal:\n\n{goal}\n\nWrite only your "
     "next message, and keep it short. Give a fact when you are asked for it, and invent none. Once "
@@ -30,6 +33,8 @@ class SimulatedUser:
         temperature: of the user's messages.
 
     Examples:
+        >>> from torchrl_actprm.data import Message
+        >>> from torchrl_actprm.modules import SimulatedUser
         >>> user = SimulatedUser("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> talk = [Message("user", "Where is my order?"), Message("assistant", "Which one?")]
         >>> isinstance(user("Find order 12.", talk), str | None)
@@ -56,13 +61,14 @@ class SimulatedUser:
         self.__dict__ = state | {"_lock": Lock()}
 
     def _served(self, state: Conversation, model: str) -> str:
-        from torchrl_actprm.endpoint.answers import text_of
         from torchrl_actprm.endpoint.client import Client
 
         with self._lock:
             self._speaker = self._speaker or Client(str(self._source), model)
-        response = self._speaker.request(**request_of(state, ""), temperature=self._temperature)
-        return "".join(map(text_of, (response.choices or [])[:1]))
+        reply = self._speaker.request(**request_of(state, ""), temperature=self._temperature)[0]
+        if reply.cut:
+            raise CutOffError(self._speaker.url)
+        return reply.message.content or ""
 
     def _local(self, state: Conversation) -> str:
         with self._lock:  # Worlds run in threads, and a model's cache serves one call at a time.
@@ -87,4 +93,4 @@ class SimulatedUser:
         opening = Message("system", _ROLE.format(goal=goal)), Message("user", "How can I help?")
         state = Conversation((*opening, *turns))
         text = self._local(state) if self._model is None else self._served(state, self._model)
-        return None if END in text else text
+        return None if _ENDS.search(text) else text

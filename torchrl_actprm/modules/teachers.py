@@ -13,15 +13,20 @@ from torchrl_actprm.modules.proposer import Proposer
 from torchrl_actprm.modules.sampler import ThoughtSampler
 
 _ECHO_WORDS = 8
-_SENTENCES = re.compile(r".*[.!?](?=\s|$)", re.DOTALL)
+# Chinese and Japanese put no space after a sentence. The other marks are of Arabic, Urdu, Hindi,
+# Armenian, Amharic, Burmese and Khmer.
+_FULL_STOPS = "\u3002\uff01\uff1f\uff0e\u061f\u06d4\u0964\u0589\u1362\u104b\u17d4"
+_CLOSERS = "[\"')\u201d\u2019\u300d\uff09]*"
+_SENTENCES = re.compile(rf".*([.!?]{_CLOSERS}(?=\s|$)|[{_FULL_STOPS}]{_CLOSERS})", re.DOTALL)
 _LABELS = re.compile(
     r"^\W*thought\W*:\W*?\s+|\n\W*(?:next )?action\W*:.*", re.IGNORECASE | re.DOTALL
 )
 
 
 def _whole_sentences(text: str) -> str:
+    """A text that was cut short, up to its last full stop. Without one, it stays as it is."""
     found = _SENTENCES.match(text)
-    return "" if found is None else found[0]
+    return text.rstrip("\ufffd") if found is None else found[0]
 
 
 def _without_echoes(state: Conversation, texts: Iterable[str]) -> list[str]:
@@ -41,6 +46,10 @@ class ModelTeacher(ThoughtSampler):
     proposal too, and a thought that reaches the length limit loses its unfinished sentence.
 
     Examples:
+        >>> from torchrl_actprm.data import Episode, Message
+        >>> from torchrl_actprm.envs import LogReplayEnv, get_objects
+        >>> from torchrl_actprm.lm import LanguageModel
+        >>> from torchrl_actprm.modules import ModelTeacher
         >>> name = "HuggingFaceTB/SmolLM2-360M-Instruct"
         >>> teacher = ModelTeacher(LanguageModel.from_pretrained(name, frozen=True))
         >>> log = Episode((Message("user", "Hello?"), Message("assistant", "Hi.")))
@@ -64,7 +73,7 @@ class ModelTeacher(ThoughtSampler):
     ) -> Sequence[Sequence[str | Thought]]:
         return [
             _without_echoes(
-                state, ((_whole_sentences(z.text) if z.capped else "") or z.text for z in group)
+                state, (_whole_sentences(z.text) if z.capped else z.text for z in group)
             )
             for state, group in zip(states, self._sample(states, actions, seeds), strict=True)
         ]
@@ -73,8 +82,8 @@ class ModelTeacher(ThoughtSampler):
 class EndpointTeacher(Proposer):
     """Thoughts from an OpenAI-compatible server, with the key in ``OPENAI_API_KEY``.
 
-    Answers are cached in ``~/.cache/torchrl_actprm``, so no step is asked about twice. A reply
-    that is cut, or too long for the student, loses its unfinished sentence.
+    A reply that is too long for the student loses its unfinished sentence. A step on which the
+    server fails gets no thought and a warning, and is counted in ``endpoint.faults``.
 
     Args:
         lm: the student. The teacher is shown what the student sees, but for past thoughts.
@@ -85,8 +94,12 @@ class EndpointTeacher(Proposer):
         examples: by default, the generic ones.
         temperature: of the sampling.
         requests: how many may be in flight at once.
+        cache: keep the answers in ``~/.cache/torchrl_actprm``, so that no step is asked about
+            twice. If false, the cache is neither read nor written.
 
     Examples:
+        >>> from torchrl_actprm.lm import LanguageModel
+        >>> from torchrl_actprm.modules import EndpointTeacher
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> EndpointTeacher(lm, "http://localhost:8080/v1", "teacher").num_thoughts
         4
@@ -103,6 +116,7 @@ class EndpointTeacher(Proposer):
         examples: Sequence[WorkedExample] | None = None,
         temperature: float = 1.0,
         requests: int = 8,
+        cache: bool = True,
     ) -> None:
         from torchrl_actprm.endpoint.answers import Endpoint  # The openai package loads slowly.
 
@@ -110,7 +124,12 @@ class EndpointTeacher(Proposer):
         self.examples = read_examples() if examples is None else tuple(examples)
         self._chat, self.max_tokens = lm.chat, lm.chat.context.thought_tokens
         self.endpoint = Endpoint(
-            url, model, temperature=temperature, max_tokens=self.max_tokens, requests=requests
+            url,
+            model,
+            temperature=temperature,
+            max_tokens=self.max_tokens,
+            requests=requests,
+            cache=cache,
         )
 
     def request(self, state: Conversation, action: Message | None) -> list[Record]:
@@ -121,6 +140,8 @@ class EndpointTeacher(Proposer):
 
     def _thought(self, reply: str, cut: bool) -> str:
         fitted = self._chat.encode_thought(Thought(text=_LABELS.sub("", reply).strip()))
+        if cut and not fitted.capped and not _SENTENCES.match(fitted.text):
+            return ""  # The server broke off the only sentence.
         return _whole_sentences(fitted.text) if cut or fitted.capped else fitted.text
 
     def propose(

@@ -56,7 +56,7 @@ class ALFWorld(World):
     """A won game pays 1. Every game is loaded into one env, because each new env leaks memory."""
 
     parallel = "processes"
-    replayable = True
+    replayable = states_success = True
     max_turns = 50
 
     def __init__(

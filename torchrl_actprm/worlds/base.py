@@ -19,7 +19,10 @@ class ExpertError(Exception):
 
 
 class WorldError(Exception):
-    """Something that a world depends on has failed. The episode is lost to a fault."""
+    """Raise it, in a world or a tool, if something that it depends on has failed.
+
+    The episode is then lost to a fault: it is not scored, logged or learned from.
+    """
 
 
 def check_messages(name: str, messages: object) -> None:
@@ -36,12 +39,14 @@ class Outcome:
         reward: for this action.
         terminated: the task is over, won or lost.
         truncated: the world's own time is up, although the task could go on.
-        success: whether the episode is won, should it end here.
+        success: whether the episode is won, should it end here. A world that never says has no
+            success rate, and is judged by its return.
         invalid: the action was refused, and changed nothing.
         admissible: the actions accepted next. By default, the same as before.
         goals: named results as they stand, such as achievements. Evaluation gives a rate for each.
 
     Examples:
+        >>> from torchrl_actprm.worlds import Outcome
         >>> Outcome(observation="The door opens.", reward=1, terminated=True, success=True).invalid
         False
     """
@@ -50,7 +55,7 @@ class Outcome:
     reward: float = 0.0
     terminated: bool = False
     truncated: bool = False
-    success: bool = False
+    success: bool | None = None
     invalid: bool = False
     admissible: tuple[Message, ...] | None = None
     goals: Mapping[str, bool] = field(default_factory=dict)
@@ -74,10 +79,15 @@ class World(ABC):
         max_turns: the turn limit of an env that is given none.
         replayable: whether the task and the actions decide an episode, and taking them again does
             no harm. A resumed run then replays its episodes in flight, and otherwise drops them.
+        states_success: whether its episodes are won or lost. It need not be set, as any outcome's
+            ``success`` shows that, but then a rate of 0 may go unreported.
         ids_match_logs: whether logs from elsewhere name its tasks as it does, as a benchmark's do.
             Validation and tests then leave out the tasks that a model was trained on.
 
     Examples:
+        >>> from torchrl_actprm.data import Conversation, Message
+        >>> from torchrl_actprm.envs import WorldEnv
+        >>> from torchrl_actprm.worlds import Outcome, World
         >>> class Echo(World):
         ...     def reset(self, task):
         ...         return Conversation((Message("user", "Say hello."),))
@@ -92,6 +102,7 @@ class World(ABC):
     parallel: Parallel = "threads"
     max_turns: int | None = None
     replayable: bool = False
+    states_success: bool = False
     ids_match_logs: bool = False
 
     def tasks(self, split: Split) -> Sequence[str | int] | None:
@@ -105,6 +116,10 @@ class World(ABC):
     @abstractmethod
     def step(self, action: Message) -> Outcome:
         """Take an action."""
+
+    def last_step(self, action: Message) -> Outcome:
+        """Take the last action that the turn limit allows. A world may grade the episode here."""
+        return self.step(action)
 
     def expert(self) -> Message:
         """What an expert would do now. An exception gives up the episode."""

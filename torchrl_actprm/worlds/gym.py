@@ -29,7 +29,6 @@ class GymWorld(World):
 
     def reset(self, task: int) -> Conversation:
         observation, info = self._env.reset(seed=task)
-        self._return = 0.0
         messages = (Message("user", _text(observation)),)
         return Conversation(messages, admissible=_admissible(info) or ())
 
@@ -37,14 +36,12 @@ class GymWorld(World):
         if action.tool_calls:
             return Outcome(observation="Invalid action. Reply in plain text.", invalid=True)
         seen, reward, terminated, truncated, info = self._env.step((action.content or "").strip())
-        self._return += float(reward)
-        by_reward = terminated and self._return > 0
         return Outcome(
             observation=_text(seen),
             reward=float(reward),
             terminated=bool(terminated),
             truncated=bool(truncated),
-            success=bool(info.get("success", info.get("is_success", by_reward))),
+            success=info.get("success", info.get("is_success")),
             invalid=bool(info.get("invalid", False)),
             admissible=_admissible(info),
         )

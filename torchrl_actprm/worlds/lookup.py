@@ -78,7 +78,7 @@ class LookupWorld(World):
     """
 
     parallel = "none"
-    replayable = True
+    replayable = states_success = True
 
     def __init__(
         self, *, depth: int = 3, min_depth: int | None = None, actions: ActionForm = "commands"

@@ -7,6 +7,7 @@ from typing import Any
 
 from torchrl_actprm._errors import require
 from torchrl_actprm.data.conversation import Conversation
+from torchrl_actprm.data.values import dumps
 from torchrl_actprm.worlds.base import WorldError
 from torchrl_actprm.worlds.moves import tool_schema
 from torchrl_actprm.worlds.tools import DescribedTool, ToolTask, ToolWorld, User
@@ -17,15 +18,18 @@ class ToolError(Exception):
 
 
 def _text(block: Any) -> str:
-    text = getattr(getattr(block, "resource", block), "text", None)
-    return f"[{block.type} left out]" if text is None else text
+    content = getattr(block, "resource", block)
+    if (text := getattr(content, "text", None)) is not None:
+        return text
+    facts = [getattr(content, name, None) for name in ("name", "uri", "description")]
+    return f"[{block.type}: {', '.join(map(str, filter(None, facts))) or 'left out'}]"
 
 
 class MCPWorld(ToolWorld):
     """A :class:`ToolWorld` whose tools come from an MCP server. It needs the ``mcp`` extra.
 
     Each episode connects anew, so a server that is given as a command starts afresh. An error of a
-    tool is shown to the agent. A server that dies or hangs is a fault.
+    tool is shown to the agent. A server that fails, dies or hangs is a fault.
 
     Args:
         make_task: makes the task of a seed. It is also given the server's tools by name, as
@@ -37,6 +41,7 @@ class MCPWorld(ToolWorld):
         replayable: as in :class:`ToolWorld`.
 
     Examples:
+        >>> from torchrl_actprm.worlds import MCPWorld, ToolTask
         >>> def task(seed, tools):
         ...     return ToolTask("Add 2 and 3.", tools=[tools["add"]], check=lambda r: r == "5")
         >>> MCPWorld(task, server="http://localhost:8000/mcp").max_turns
@@ -71,11 +76,13 @@ class MCPWorld(ToolWorld):
         try:
             result = self._portal.call(self._client.call_tool, name, arguments)
         except Exception as error:
-            lost = (types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT)
-            if isinstance(error, MCPError) and error.code not in lost:
+            # Only this code blames the call. An HTTP failure comes as any of several others.
+            if isinstance(error, MCPError) and error.code == types.INVALID_PARAMS:
                 raise ToolError(error.message) from error
             raise WorldError(f"the MCP server failed in {name}: {error!r}") from error
         text = "\n".join(map(_text, result.content))
+        if not text and result.structured_content is not None:
+            text = dumps(result.structured_content)
         if result.is_error:
             raise ToolError(text)
         return text

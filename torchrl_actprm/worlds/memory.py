@@ -26,7 +26,7 @@ class MemoryWorld(World):
     """
 
     parallel = "none"
-    replayable = True
+    replayable = states_success = True
 
     def __init__(self, *, corridors: int = 0) -> None:
         if not isinstance(corridors, int) or isinstance(corridors, bool):

@@ -1,9 +1,12 @@
 """A world of plain Python functions: a task, tools to do it with, and a check."""
 
+import asyncio
 import inspect
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cache
 from typing import Any, get_type_hints
 
 import pydantic
@@ -11,6 +14,7 @@ import pydantic
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.conversation import Conversation, Message, ToolCall
 from torchrl_actprm.worlds.base import ExpertError, Outcome, World, WorldError
+from torchrl_actprm.worlds.hosting.runners import start_thread
 from torchrl_actprm.worlds.moves import say, tool_schema
 
 _SYSTEM = "Use the tools to do the task. When you have finished, reply in plain text."
@@ -26,16 +30,18 @@ class ToolTask:
 
     Args:
         prompt: what the agent is asked to do.
-        tools: functions. Their names, docstrings and annotations describe them to the agent.
+        tools: functions, plain or ``async``. Their names, docstrings and annotations describe them
+            to the agent.
         check: given the agent's plain reply, which ends the episode, says whether it succeeded. A
             number is the reward, and succeeds from 1 up. With a user, it is given all the agent's
-            replies, one a line, once the user ends the talk.
+            replies, one a line, once the user or the turn limit ends the talk.
         solution: an expert's actions: a function and its arguments for a call, or a reply's text.
         goal: what the world's user wants and knows. The agent does not see it. ``prompt`` is then
             the user's first message.
         system: the system prompt, in place of a short general one.
 
     Examples:
+        >>> from torchrl_actprm.worlds import ToolTask, ToolWorld
         >>> task = ToolTask("Say yes.", tools=[], check=lambda reply: reply == "yes")
         >>> ToolWorld(lambda seed: task).reset(0).messages[-1].content
         'Say yes.'
@@ -58,6 +64,21 @@ class DescribedTool:
 
     def __call__(self, /, **arguments: object) -> str:
         return self._function(**arguments)
+
+
+@cache
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """One for each process, since the clients that async tools share are bound to a loop."""
+    loop = asyncio.new_event_loop()
+    start_thread(loop.run_forever)
+    return loop
+
+
+def _awaited(result: Any) -> Any:
+    """What a user's function gives, whether it is ``async`` or not."""
+    if not inspect.iscoroutine(result):
+        return result
+    return asyncio.run_coroutine_threadsafe(result, _event_loop(os.getpid())).result()
 
 
 class _WrongArgumentsError(Exception):
@@ -98,8 +119,8 @@ def _described(tool: Callable[..., object]) -> DescribedTool:
     def call(**arguments: object) -> str:
         checked = _validated(model.model_validate_json, json.dumps(arguments))
         values = [value for _, value in checked]
-        result = tool(**dict(zip(inspect.signature(tool).parameters, values, strict=True)))
-        if isinstance(result, str):
+        named = dict(zip(inspect.signature(tool).parameters, values, strict=True))
+        if isinstance(result := _awaited(tool(**named)), str):
             return result
         return json.dumps(result, ensure_ascii=False, default=str)
 
@@ -110,8 +131,9 @@ def _described(tool: Callable[..., object]) -> DescribedTool:
 class ToolWorld(World):
     """Plain functions as tools. The agent calls them until it replies in plain text.
 
-    A call with wrong arguments, or one that raises, is answered with the error and is invalid. A
-    result that is not text is shown as JSON. The default turn limit is 30.
+    A call with wrong arguments, or one that raises, is answered with the error and is invalid. But
+    a ``WorldError``, ``ConnectionError`` or ``TimeoutError`` is an outage, and so a fault. A result
+    that is not text is shown as JSON. The default turn limit is 30.
 
     Args:
         make_task: makes the task of a seed. Make the tools' state in it, so that no two episodes
@@ -122,6 +144,8 @@ class ToolWorld(World):
             talk. If it raises or says nothing, the episode is a fault, and is not learned from.
 
     Examples:
+        >>> from torchrl_actprm.envs import WorldEnv
+        >>> from torchrl_actprm.worlds import ToolTask, ToolWorld
         >>> def task(seed):
         ...     def secret() -> int:
         ...         "Look the secret up."
@@ -133,6 +157,7 @@ class ToolWorld(World):
     """
 
     max_turns = 30
+    states_success = True
 
     def __init__(
         self,
@@ -144,7 +169,7 @@ class ToolWorld(World):
         self._make_task, self.replayable, self._user = make_task, replayable, user
 
     def reset(self, task: int) -> Conversation:
-        self._task, self._turn = self._make_task(task), 0
+        self._task, self._turn = _awaited(self._make_task(task)), 0
         if not isinstance(self._task, ToolTask):
             raise ActPRMError(f"a task must be a ToolTask, not a {type(self._task).__name__}")
         if self._task.goal is not None and self._user is None:
@@ -169,7 +194,7 @@ class ToolWorld(World):
             return self._tools[call.name](**arguments), False
         except _WrongArgumentsError as error:
             return f"Error: wrong arguments. {error}.", True
-        except WorldError:
+        except (WorldError, ConnectionError, TimeoutError):
             raise
         except Exception as error:  # noqa: BLE001 - It is the tool's answer, and is shown.
             return f"Error: {type(error).__name__}: {error}", True
@@ -178,7 +203,7 @@ class ToolWorld(World):
         if self._task.goal is None or self._user is None:
             return None
         try:
-            answer = self._user(self._task.goal, tuple(self._dialogue))
+            answer = _awaited(self._user(self._task.goal, tuple(self._dialogue)))
         except Exception as error:
             raise WorldError(f"the user failed: {error!r}") from error
         if answer is not None and not (isinstance(answer, str) and answer.strip()):
@@ -197,9 +222,20 @@ class ToolWorld(World):
         if (answer := self._users_answer()) is not None:
             self._dialogue.append(Message("user", answer))
             return Outcome(observation=answer)
+        return self._checked(Outcome(observation="Done."))
+
+    def last_step(self, action: Message) -> Outcome:
+        """A user who never ends the talk does not undo the agent's work."""
+        outcome = self.step(action)
+        if outcome.terminated or self._task.goal is None:
+            return outcome
+        checked = self._checked(outcome)
+        return checked if checked.reward else outcome
+
+    def _checked(self, outcome: Outcome) -> Outcome:
         said = "\n".join(message.content or "" for message in self._dialogue[1::2])
-        reward = float(self._task.check(said))
-        return Outcome(observation="Done.", reward=reward, terminated=True, success=reward >= 1)
+        reward = float(_awaited(self._task.check(said)))
+        return replace(outcome, reward=reward, terminated=True, success=reward >= 1)
 
     def expert(self) -> Message:
         if (solution := self._task.solution) is None:

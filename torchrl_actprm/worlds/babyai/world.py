@@ -70,7 +70,7 @@ class BabyAIWorld(World):
     """One BabyAI level. A success pays 1, and invalid actions count towards its time limit."""
 
     parallel = "none"
-    replayable = True
+    replayable = states_success = True
     judge_thought = staticmethod(judge_thought)
 
     def __init__(self, level: str, *, actions: ActionForm = "commands") -> None:

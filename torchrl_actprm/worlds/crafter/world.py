@@ -59,7 +59,7 @@ class CrafterWorld(World):
     """
 
     parallel = "processes"
-    replayable = True
+    replayable = states_success = True
 
     def __init__(self, goal: str | None = None, *, actions: ActionForm = "commands") -> None:
         require("crafter")
@@ -107,7 +107,7 @@ class CrafterWorld(World):
         if len(self._goals) > 1:
             goals = {f"{_GOAL}{self._goal}": won}
         return Outcome(
-            observation="\n".join([*news, *["You died."] * dead, describe(self._view)]),
+            observation="\n".join([*news, *(["You died."] if dead else []), describe(self._view)]),
             reward=float(reward if open_game else won),
             terminated=dead or (won and not open_game),
             success=won,

@@ -71,14 +71,14 @@ class RestartingWorker:
             answer = runner.call(request, self._timeout)
         if isinstance(answer, ActPRMError):
             raise answer
+        method = request[0].removeprefix("last_")
         if isinstance(answer, Fault):
             if answer.broken:
                 self._close_runner()
-            return replace(answer, cause=f"its {request[0]}() {answer.cause}")
-        if not isinstance(answer, wanted := _RETURNS[request[0]]):
+            return replace(answer, cause=f"its {method}() {answer.cause}")
+        if not isinstance(answer, wanted := _RETURNS[method]):
             raise ActPRMError(
-                f"a world's {request[0]}() must return {wanted.__name__}, "
-                f"not {type(answer).__name__}"
+                f"a world's {method}() must return {wanted.__name__}, not {type(answer).__name__}"
             )
         if isinstance(answer, Conversation):
             check_messages("messages", answer.messages)

@@ -15,12 +15,13 @@ from loguru import logger
 
 logger.disable("tau2")  # It logs every message, from its import on.
 
-from tau2 import LLMAgent, LLMSoloAgent, Orchestrator  # noqa: E402
+from tau2 import LLMAgent, LLMSoloAgent, Orchestrator, TextRunConfig  # noqa: E402
 from tau2.config import DEFAULT_MAX_ERRORS, DEFAULT_MAX_STEPS  # noqa: E402
 from tau2.data_model.message import AssistantMessage, ToolCall  # noqa: E402
 from tau2.evaluator import evaluator_nl_assertions  # noqa: E402
 from tau2.registry import registry  # noqa: E402
 from tau2.runner import build_environment, build_user, run_simulation  # noqa: E402
+from tau2.runner.build import _build_env_kwargs  # noqa: E402
 from tau2.user.user_simulator import DummyUser  # noqa: E402
 
 from torchrl_actprm.data.conversation import Message  # noqa: E402
@@ -44,10 +45,16 @@ class Simulation:
         result: the graded ``SimulationRun``, once it is over.
     """
 
-    def __init__(self, domain: str, task: Any, *, user: LLM | None, judge: LLM | None) -> None:
+    def __init__(
+        self, domain: str, task: Any, *, user: LLM | None, judge: LLM | None, retrieval: str
+    ) -> None:
         self.seen, self.result = list[Any](), None  # type: tuple[list[Any], Any]
         self._actions, self._turns = SimpleQueue[Any](), SimpleQueue[BaseException | None]()
-        environment = build_environment(domain, solo_mode=user is None)
+        # The grader builds environments too, and needs the same arguments.
+        retrieval_config = retrieval if domain == "banking_knowledge" else None
+        config = TextRunConfig(domain=domain, retrieval_config=retrieval_config)
+        self._env_kwargs = _build_env_kwargs(config, task)
+        environment = build_environment(domain, solo_mode=user is None, env_kwargs=self._env_kwargs)
         tools, policy = environment.get_tools(), environment.get_policy()
         if user is None:
             tools = tools + (environment.get_user_tools() if environment.user_tools else [])
@@ -68,7 +75,7 @@ class Simulation:
 
     def _run(self, orchestrator: Any) -> None:
         try:
-            self.result = run_simulation(orchestrator)
+            self.result = run_simulation(orchestrator, env_kwargs=self._env_kwargs or None)
         except Exception as error:  # noqa: BLE001 - It is raised again in ``_wait``.
             self._turns.put(error)
         else:

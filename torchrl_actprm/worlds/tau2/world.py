@@ -101,11 +101,13 @@ class Tau2World(World):
         judge: the server that grades assertions in plain language. By default, the user's.
         judge_model: its name there.
         tasks: one of tau2's task sets, such as ``"telecom_small"``. By default, the domain's.
+        retrieval: how ``banking_knowledge`` searches its documents, by tau2's name for it. Its own
+            runner's default, ``"alltools"``, asks OpenAI for embeddings.
         instructions: put tau2's instructions around the policy, as its own agent does. By default
             the system prompt is the policy alone, as in its logs. Solo mode always has them.
     """
 
-    ids_match_logs = True
+    ids_match_logs = states_success = True
 
     def __init__(
         self,
@@ -117,6 +119,7 @@ class Tau2World(World):
         judge_model: str | None = None,
         tasks: str | None = None,
         instructions: bool = False,
+        retrieval: str = "bm25",
     ) -> None:
         self._user = _llm(user, user_model, "user")
         self._judge = _llm(judge, judge_model, "judge") or self._user
@@ -124,6 +127,7 @@ class Tau2World(World):
         if domain not in (domains := tau2.registry.get_domains()):
             raise ActPRMError(f"tau2 has no domain {domain!r}; use {', '.join(domains)}")
         self._domain, self._instructions = domain, instructions or user is None
+        self._retrieval = retrieval
         self._tasks, self._splits = _task_set(domain if tasks is None else tasks)
         self.unsplit, self.replayable = "test" not in self._splits, user is None
         if user is None:
@@ -153,7 +157,11 @@ class Tau2World(World):
         self._task, self._turn = self._tasks[task], 0
         with _as_fault():
             self._simulation = simulation = _package().Simulation(
-                self._domain, self._task, user=self._user, judge=self._judge
+                self._domain,
+                self._task,
+                user=self._user,
+                judge=self._judge,
+                retrieval=self._retrieval,
             )
         if simulation.result is not None:
             raise WorldError("the simulated user ended the talk before the agent's first turn")

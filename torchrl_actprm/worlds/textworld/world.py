@@ -59,7 +59,7 @@ class TextWorld(World):
     """Points are paid as shares of the game's maximum, so a won game returns 1."""
 
     parallel = "processes"
-    replayable = True
+    replayable = states_success = True
     max_turns = 100
 
     def __init__(self, source: str, *, hints: bool = False, **settings: Any) -> None:
