@@ -21,11 +21,17 @@ if TYPE_CHECKING:
 
 
 def describe(result: "Evaluation") -> str:
-    low, high = result.ci95
+    scored = result.episodes - result.faults
+    if result.ci95 is None:
+        figure = f"mean return {result.mean_return:.3g} over {scored} episodes"
+        if result.return_ci95 is not None:
+            figure += " (95% interval {:.3g} to {:.3g})".format(*result.return_ci95)
+    else:
+        figure = f"won {result.successes} of {scored} ({result.success_rate:.0%}, "
+        figure += "95% interval {:.0%} to {:.0%})".format(*result.ci95)
     return (
-        f"won {result.successes} of {result.episodes} ({result.success_rate:.0%}, 95% interval "
-        f"{low:.0%} to {high:.0%}), {result.invalid_action_rate:.0%} invalid actions"
-        + (f", {result.faults} lost to faults" if result.faults else "")
+        f"{figure}, {result.invalid_action_rate:.0%} invalid actions"
+        + (f", {result.faults} more lost to faults" if result.faults else "")
         + ("" if result.score is None else f", score {result.score:.1f}")
         + ("" if result.thought_true is None else f", {result.thought_true:.0%} true thoughts")
     )
@@ -145,17 +151,15 @@ def evaluate(
         policy = Agent(lm, decoding=decoding, seed=seed, **how)
     result = trainers.evaluate(world, policy, progress=True)
     if transcripts is not None:
-        write_logs(result.transcripts, transcripts, overwrite=overwrite)
-    if result.faults == result.episodes:
-        raise ActPRMError("every episode was lost to a fault; the warnings above give the causes")
+        scored = (each for each in result.transcripts if each.reward is not None)
+        write_logs(scored, transcripts, overwrite=overwrite)
     setup["actions"] = "tools" if any(each.tools for each in result.transcripts) else "commands"
     record = (
         {k: v for k, v in vars(result).items() if k != "transcripts"} | how | {"env": env} | setup
     )
     lines = [f"{env}, {setup['split']} tasks: {describe(result)}; decoding: {record['decoding']}"]
-    if trials > 1:
+    if len(result.pass_k) > 1:
         passes = (f"pass^{k} {rate:.0%}" for k, rate in enumerate(result.pass_k, 1))
         lines.append(f"  {', '.join(passes)}")
-    lines += ["  Without the lost episodes:"] * bool(result.goals and result.faults)
     lines += [f"  {rate:4.0%}  {goal}" for goal, rate in result.goals.items()]
     print(json.dumps(record) if as_json else "\n".join(lines))

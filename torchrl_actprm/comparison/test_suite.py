@@ -72,12 +72,10 @@ class TestSuite:
 
     def _live(self, agent: Agent, name: str) -> Record:
         result = evaluate(self.env(name, live_rows(agent.lm)), agent, progress=self.progress)
-        if result.faults == result.episodes:
-            raise ActPRMError(
-                "every test episode was lost to a fault; the warnings give the causes"
-            )
+        if result.success_rate is None:
+            raise ActPRMError(f"{name} does not state success, which is what compare measures")
         return {
-            "won": [int(episode.reward == 1) for episode in result.transcripts],
+            "won": [int(episode.success is True) for episode in result.transcripts],
             "faults": result.faults,
             "thought_true": result.thought_true,
             "in_logs": _in_logs(result.transcripts, self.studied),

@@ -1,5 +1,6 @@
 """Evaluation without an env: generated actions against logged ones."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
-from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._errors import ActPRMError, ActPRMWarning
 from torchrl_actprm._progress import progress_bar
 from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.collectors.stock import play
@@ -135,8 +136,13 @@ def evaluate_logs(
     ):
         actions = (get_objects(steps, key) for key in ("logged_action", "action"))
         for logged, reply in zip(*actions, strict=True):
+            if reply.fault is not None:
+                warnings.warn(f"a step is left out, as {reply.fault}", ActPRMWarning, stacklevel=2)
+                continue
             for name, right in _marks(logged, reply.message).items():
                 marks[name].append(right)
+    if not marks:
+        raise ActPRMError("every step was lost to a fault; the warnings above give the causes")
     counts = {name: (sum(each), len(each)) for name, each in marks.items()}
     return {
         name: Rate(hits=hits, steps=count, rate=hits / count, ci95=wilson_interval(hits, count))

@@ -1,5 +1,6 @@
 """What a run writes down as it goes: its metrics, its record, and its best and final models."""
 
+import math
 from typing import Any
 
 from torchrl_actprm._progress import note
@@ -16,21 +17,28 @@ _SHOWN = {
     "likelihood_swapped": "{:.3f} with another step's",
     "likelihood_logged": "held-out likelihood {:.3f}",
     "success_rate": "validation success {:.0%}",
-    "return_with_reward": "return {:.3g}",
+    "mean_return": "return {:.3g}",
     "score": "score {:.1f}",
     "thought_true": "true thoughts {:.0%}",
 }
 # The first of these that a run has picks its best model. The next breaks ties.
-_CRITERIA = ("return_with_reward", "score", "success_rate", "likelihood_state", "likelihood_logged")
+_CRITERIA = (
+    "return_with_reward",
+    "score",
+    "success_rate",
+    "mean_return",
+    "likelihood_state",
+    "likelihood_logged",
+)
 
 
 def merit(metrics: Metrics) -> list[float]:
-    return [metrics[key] for key in _CRITERIA if key in metrics]
+    return [metrics.get(key, -math.inf) for key in _CRITERIA]
 
 
 def competes(update: int, metrics: Metrics) -> bool:
-    """Whether a validation can be the best. The untrained model's needs a success rate."""
-    return update > 0 or "success_rate" in metrics
+    """Whether a validation can be the best. The untrained model's needs a live figure."""
+    return update > 0 or "mean_return" in metrics
 
 
 class RunMonitor:

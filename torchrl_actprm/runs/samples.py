@@ -81,7 +81,7 @@ def episode_samples(episodes: Sequence[Episode]) -> list[Record]:
     return [
         {
             "task_id": episode.task_id,
-            "won": None if episode.reward is None else episode.reward == 1,
+            "won": None if episode.reward is None else episode.success,
             "turns": [
                 _turn(episode.messages[:i], episode.messages[i])
                 for i in episode.step_indices[:_TURNS]

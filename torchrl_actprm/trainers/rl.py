@@ -141,6 +141,8 @@ def _loop(
                 ]
                 optimizer.decay()
                 metrics = rl_metrics(turns, episodes, torch.stack(steps).mean(0))
+                if not env.states_success and metrics.get("episode_success") == 0:
+                    del metrics["episode_success"]
                 yield MetricsAndSamples(metrics | {"faults": lost}, {"turns": turn_samples(turns)})
 
     parts: dict[str, Stateful] = {"memory": memory}
