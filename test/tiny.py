@@ -109,6 +109,10 @@ def model(kind, **changes):
             hf.Qwen3_5TextConfig,
             sizes | delta | {"head_dim": 32, "rope_parameters": mrope},
         ),
+        "qwen3_5_moe": (
+            hf.Qwen3_5MoeTextConfig,
+            sizes | delta | experts | {"head_dim": 32, "rope_parameters": mrope},
+        ),
         "qwen3_next": (
             hf.Qwen3NextConfig,
             sizes | delta | experts | {"shared_expert_intermediate_size": 16},

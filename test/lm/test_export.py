@@ -4,6 +4,7 @@ import json
 import warnings
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import datasets
 import peft
@@ -30,6 +31,7 @@ from torchrl_actprm.lm import Chat, LanguageModel, Span, export_model
 
 TEMPLATES = ["smollm2", "qwen2_5", "qwen3", "qwen3_thinking_2507", "llama3_1", "gemma3", None]
 STRUCTURED = ["qwen3_5_think", "gemma4_v5", "gptoss", "glm4moe", "mistral_large_4"]
+STRUCTURED += ["lfm2_2_5"]
 TOOL = (
     '{"type": "function", "function": {"name": "look", "description": "Voilà.", "parameters": {}}}'
 )
@@ -38,7 +40,7 @@ TEXTS = st.sampled_from(
 )
 CALLS = st.sampled_from(["{}", "", '{"at":[1,2],\n "s" : "a:b, \\" <|im_end|> \\\\"}'])
 MESSAGES = st.one_of(
-    st.builds(Message, st.sampled_from(["user", "tool"]), TEXTS),
+    st.builds(Message, st.sampled_from(["user", "tool", "system"]), TEXTS),
     st.builds(
         Message,
         st.just("assistant"),
@@ -73,7 +75,7 @@ def test_the_exported_template_gives_our_prompt_ids(template, system, rest, tool
 @given(st.lists(MESSAGES, max_size=7), CONTEXTS)
 def test_so_it_does_where_the_template_writes_the_calls(template, rest, context):
     """Servers hand over arguments as objects, in which the template breaks no control token."""
-    plain = [ToolCall("look", f'{{"at": [{n}, "é"]}}') for n in range(2)]
+    plain = [ToolCall("look", rf'{{"at": [{n}, "é"], "in": "C:\\new"}}') for n in range(2)]
     rest = [replace(m, tool_calls=tuple(plain[: len(m.tool_calls)])) for m in rest]
     messages = (Message("system", "Rules."), *rest, Message("user", "Now?"))
     chat = Chat(tokenizer := tiny.tokenizer(template), context, max_tokens=10**6)
@@ -124,8 +126,9 @@ def test_an_export_of_version_0_1_0_is_unwrapped():
 
 
 def test_an_adapter_alone_with_the_stock_template_and_what_a_server_will_change(
-    model_folder, tmp_path
+    model_folder, tmp_path, monkeypatch
 ):
+    monkeypatch.chdir(Path(model_folder).parent)  # An export names a local base without its path.
     context = replace(tiny.CONTEXT, history=1, max_tokens=500)
     lm = tiny.nudge(LanguageModel.from_pretrained(model_folder, lora=2, context=context))
     lm.save(source := tmp_path / "adapter")
@@ -135,7 +138,7 @@ def test_an_adapter_alone_with_the_stock_template_and_what_a_server_will_change(
     for words in ("within 500 tokens", "drops some", "hid old turns", "tools and calls", "content"):
         assert words in card
         assert any(words in str(each.message) for each in caught)
-    assert f"agent='{out}'" in card
+    assert "agent='my out'" in card
     assert not (out / "model.safetensors").exists()
     assert hf.AutoTokenizer.from_pretrained(out).chat_template == tiny.tokenizer().chat_template
     span = Span((1, 2), (3, 4))

@@ -178,7 +178,10 @@ def test_a_run_that_adapted_a_vision_tower_resumes(tmp_path):
     with small_runs.stopped_after(1):
         small_runs.train("sft", tmp_path, lm=load(everywhere), updates=2)
     record = json.loads((path := tmp_path / "run.json").read_text())
-    del record["model"]["forms_version"]  # As version 0.1.0 wrote it.
+    del (
+        record["model"]["forms_version"],
+        record["model"]["adapter_version"],
+    )  # As version 0.1.0 wrote it.
     path.write_text(json.dumps(record))
     assert small_runs.train("sft", tmp_path, lm=load(2), updates=2, resume=True).record["finished"]
 

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from dataclasses import replace
 from datetime import datetime
 
 import pytest
@@ -14,6 +15,7 @@ from torchrl_actprm.data import Context, Conversation, Episode, Message, ToolCal
 from torchrl_actprm.lm import Chat, LanguageModel
 from torchrl_actprm.lm.spans import Sample
 from torchrl_actprm.runs.preflight import check_actions
+from torchrl_actprm.trainers import SFTSettings, train_sft
 
 PROPERTIES = {
     name: {"type": kind, "description": "A part."}
@@ -27,6 +29,7 @@ SCHEMA = {
 TOOLS = (json.dumps(SCHEMA),)
 ARGUMENTS = {"n": 3, "tags": ["a"], "what": "12"}
 CALL = Message("assistant", tool_calls=(ToolCall("find", json.dumps(ARGUMENTS)),))
+CUT_OFF = Message("assistant", tool_calls=(ToolCall("find", '{"what": "a ke'),))
 OPENING = (Message("system", "Be brief."), Message("user", "Find it."))
 FAMILIES = {  # A thought's delimiters, a call's start, and the ends of a reply and a call.
     "qwen3_5_nothink": ("", "\n</think>\n\n", "<tool_call>\n<function=find>", "<|im_end|>", None),
@@ -140,6 +143,54 @@ def test_logged_calls_that_cannot_be_read_back_are_counted():
     log = Episode((*OPENING, CALL, Message("tool", "no"), null))
     with pytest.warns(ActPRMWarning, match="^1 actions have arguments"):
         check_actions(tiny.language_model(template="gemma4"), [log], calls_only=False)
+
+
+@pytest.mark.parametrize(
+    "template", ["gptoss", "deepseek_r1_distill", "qwen3_5_think", "gemma3", "mistral", "smollm2"]
+)
+def test_a_later_system_message_stays_in_its_place(template):
+    chat, later = make_chat(template), Message("system", "LATER")
+    asked, done = Message("user", "Again."), Message("assistant", "Done.")
+    for rest in ([later], [done, later, asked], [CALL, Message("tool", "found"), later]):
+        text = chat.whole_text(Conversation((*OPENING, *rest), tools=TOOLS))
+        places = [text.index(m.content) for m in (*OPENING, *rest) if m.content]
+        assert places == sorted(places)
+    assert ("system\nLATER" in text) == (template == "smollm2")
+
+
+@pytest.mark.parametrize("template", ["lfm2_2_5", "lfm2_2_5_vl_v2", "lfm2_2_5_v3"])
+@pytest.mark.parametrize("text", ["C:\\new", 'it\'s "so"', "a\r\nb"])
+def test_a_quoted_argument_reads_back_as_it_was(template, text):
+    action = Message("assistant", tool_calls=(ToolCall("find", json.dumps({"what": text})),))
+    chat = make_chat(template)
+    assert chat.read_action(chat.action_tokens(action)) == action
+    assert chat.reads_back(action)
+    assert make_chat(template, forms_version=2).reads_back(action) == template.endswith("v3")
+
+
+def test_a_model_of_forms_version_2_is_prompted_as_it_was():
+    state = Conversation((*OPENING, Message("system", "LATER")))
+    assert "LATER" not in make_chat("gptoss", forms_version=2).whole_text(state)
+
+
+@pytest.mark.parametrize("template", ["smollm2", "qwen3", "llama3_1", "gptoss"])
+def test_a_cut_off_call_does_not_read_back(template):
+    chat = make_chat(template)
+    assert not chat.reads_back(CUT_OFF)
+    assert chat.reads_back(CALL)
+    assert chat.reads_back(Message("assistant", "Done."))
+
+
+def test_a_cut_off_call_is_not_trained_on(tmp_path):
+    logs = [
+        replace(log, messages=(*log.messages, CUT_OFF, Message("tool", "refused")))
+        for log in small_runs.LOGS
+    ]
+    settings = SFTSettings(updates=1, steps_per_update=1, held_out=0)
+    with pytest.warns(ActPRMWarning, match=f"skipped {len(logs)} steps whose calls"):
+        run = train_sft(tiny.language_model(), logs, tmp_path, settings=settings)
+    whole = sum(len(log.step_indices) for log in small_runs.LOGS)
+    assert run.record["data"]["train_steps"] == whole
 
 
 def test_calls_in_one_list_and_calls_that_a_template_only_describes():

@@ -1,8 +1,9 @@
 """What a GPU would run, on the CPU: static steps, their replay, buckets and memory budgets."""
 
+import gc
 import platform
-from dataclasses import replace
 from importlib import import_module
+from weakref import WeakSet
 
 import pytest
 import torch
@@ -10,11 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
+from transformers import PreTrainedModel
 
 import small_runs
 import tiny
 from oracles import check_packed, check_swept, forests
 from torchrl_actprm import ActPRMWarning
+from torchrl_actprm.collectors import workers
 from torchrl_actprm.data import write_logs
 from torchrl_actprm.evaluation.validation import live_rows
 from torchrl_actprm.lm import LanguageModel, Span, memory
@@ -81,8 +84,8 @@ def test_replayed_static_steps_sample_as_dynamic_ones_do(kind, monkeypatch):
 @given(forests(), st.integers(1, 24), st.integers(1, 30))
 def test_padded_keys_and_a_split_update_give_the_same_gradient(spans, budget, shared):
     lm = tiny.language_model("gemma3", tree_tokens=budget)
-    lm._engine = tree_engine.TreeEngine(lm._engine.model, replace(lm.memory, shared_tokens=shared))
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(memory.MemoryBudget, "shared_tokens", shared)
         patch.setitem(attention._KEY_BUCKET, "cpu", 16)
         lm.score(spans)
         check_swept(lm, [spans[start : start + 2] for start in range(0, len(spans), 2)])
@@ -91,7 +94,9 @@ def test_padded_keys_and_a_split_update_give_the_same_gradient(spans, budget, sh
 
 def test_little_memory_splits_updates_and_caches_and_changes_no_result(monkeypatch):
     roomy = tiny.language_model()
-    monkeypatch.setattr(memory, "free_memory", lambda *_: 200 * roomy.memory.costs.cached)
+    room = 200 * roomy.memory.costs.cached + 4 * roomy.memory.trained + roomy.memory.weights
+    monkeypatch.setattr(memory, "capacity", lambda *_: room)
+    monkeypatch.setattr(memory.MemoryBudget, "_in_process", WeakSet())
     lm, held = tiny.language_model(tree_tokens=16), []
     prompts = [(first, *range(35)) for first in range(6)]
     options = {"seeds": range(6), "max_tokens": 3, "stop": lambda _: False}
@@ -109,15 +114,58 @@ def test_little_memory_splits_updates_and_caches_and_changes_no_result(monkeypat
     assert 0 < max(held) <= 37
 
 
+@pytest.fixture
+def machine(monkeypatch):
+    """Sets the size of a machine on which no model is loaded yet."""
+    sizes, real = {"SC_PAGE_SIZE": 1}, memory.os.sysconf
+    monkeypatch.setattr(memory.MemoryBudget, "_in_process", WeakSet(), raising=False)
+    monkeypatch.setattr(memory.os, "sysconf", lambda name: sizes.get(name) or real(name))
+    return lambda size: sizes.update(SC_PHYS_PAGES=size)
+
+
+def cache_tokens(lm, room):
+    return int(0.42 * room / lm.memory.costs.cached)
+
+
 @pytest.mark.parametrize("spare", [100_000, 0, -4])
-def test_a_cpu_budgets_only_the_memory_that_the_weights_leave(monkeypatch, spare):
-    model = tiny.model("llama")
-    sizes = {"SC_PAGE_SIZE": 1, "SC_PHYS_PAGES": 4 * model.num_parameters() + spare}
-    with monkeypatch.context() as patch:
-        patch.setattr(memory.os, "sysconf", sizes.get)
-        lm = LanguageModel(model, tiny.tokenizer(), lora=2, tree_tokens=8)
-    assert lm.memory.free == max(0, spare)
+def test_the_budget_leaves_room_for_weights_gradients_and_adam(machine, spare):
+    machine(4 * 4 * (model := tiny.model("llama")).num_parameters() + spare)
+    lm = LanguageModel(model, tiny.tokenizer(), lora=0, tree_tokens=8)
+    assert lm.memory.cache_tokens == cache_tokens(lm, max(0, spare))
     check_swept(lm, [[Span((first, *range(12)), (1, 2))] for first in range(3)])
+
+
+def test_a_teacher_and_its_student_leave_room_for_each_other(machine):
+    machine(10**6)
+    size = 4 * tiny.model("llama").num_parameters()
+    student = LanguageModel(tiny.model("llama"), tiny.tokenizer(), lora=0)
+    teacher = LanguageModel(tiny.model("llama"), tiny.tokenizer(), frozen=True)
+    shared = cache_tokens(student, 10**6 - 5 * size)
+    assert student.memory.cache_tokens == teacher.memory.cache_tokens == shared
+    del teacher
+    gc.collect()
+    assert student.memory.cache_tokens == cache_tokens(student, 10**6 - 4 * size)
+
+
+def test_workers_divide_the_memory_with_the_learner(machine):
+    machine(10**7)
+    lm = LanguageModel(tiny.model("llama"), tiny.tokenizer(), lora=0)
+    size = 4 * lm.model.num_parameters()
+    with workers.copies(None, lm, 2, lockstep=True) as factories:
+        copy = factories["policy_factory"]()
+    assert lm.memory.cache_tokens == cache_tokens(lm, (10**7 - 6 * size) / 3)
+    assert copy.memory.cache_tokens <= lm.memory.cache_tokens
+
+
+def test_loading_asks_for_no_hub_kernels_and_no_other_device(model_folder, tmp_path, monkeypatch):
+    LanguageModel.from_pretrained(model_folder, lora=2).save(tmp_path)
+    kernels = []
+    monkeypatch.setattr(
+        PreTrainedModel, "set_use_kernels", lambda _, use, *__, **___: kernels.append(use)
+    )
+    monkeypatch.setattr("peft.utils.save_and_load.infer_device", lambda: "cuda")
+    LanguageModel.from_pretrained(tmp_path, device="cpu")
+    assert kernels == [False]
 
 
 def test_running_out_of_memory_for_shared_states_names_the_flags_that_shrink_them(monkeypatch):

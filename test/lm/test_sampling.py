@@ -112,6 +112,21 @@ def test_draws_follow_the_distribution():
     assert ((shares - probs).abs() <= 4 * (probs * (1 - probs) / count).sqrt()).all()
 
 
+@pytest.mark.parametrize("clear", [LanguageModel.forget, lambda lm: setattr(lm, "version", 1)])
+def test_after_an_update_bf16_samples_are_those_of_a_resumed_model(clear):
+    def draw(lm, prompts):
+        options = {"max_tokens": 9, "stop": uneven, "frozen": True, "cache": "hindsight"}
+        before = lm.tokens["inference"].computed
+        samples = lm.generate(prompts, seeds=range(len(prompts)), **options)
+        return samples, lm.tokens["inference"].computed - before
+
+    lm, resumed = (LanguageModel(tiny.model("llama").bfloat16(), tiny.tokenizer()) for _ in "ab")
+    draw(lm, [tuple(range(40))])
+    clear(lm)
+    later = [tuple(range(90))] * 2 + [tuple(range(30))]
+    assert draw(lm, later) == draw(resumed, later)
+
+
 @pytest.mark.parametrize("lora", [0, 2])
 def test_a_saved_model_loads_with_its_weights_and_context(model_folder, tmp_path, lora):
     context = Context(history=0, keep_thoughts=False, thought_tokens=9)

@@ -13,8 +13,8 @@ import tiny
 from oracles import check_packed, check_swept, expected, forests, weighted
 from torchrl_actprm import ActPRMError, ActPRMWarning
 from torchrl_actprm.lm import LanguageModel, Span
-from torchrl_actprm.lm.engine import linear, logits, tree
-from torchrl_actprm.lm.weights import fingerprint
+from torchrl_actprm.lm.engine import linear, logits
+from torchrl_actprm.lm.weights import checksums
 
 KINDS = ["llama", "qwen3", "gpt2", "mistral", "gemma3"]
 shared_model = cache(tiny.language_model)
@@ -138,15 +138,6 @@ def test_each_distinct_token_is_computed_once(spans):
     assert lm.tokens["training"].unshared == sum(map(len, sequences))
 
 
-@given(forests(), st.integers(1, 40))
-def test_a_split_keeps_every_sequence_and_repeats_little(spans, budget):
-    sequences = [span.inputs for span in spans]
-    groups = tree.split(sequences, budget)
-    assert sorted(index for group in groups for index in group) == list(range(len(spans)))
-    sizes = [len(tree.PackedTree([sequences[i] for i in group]).tokens) for group in groups]
-    assert sum(sizes) <= 4 / 3 * len(tree.PackedTree(sequences).tokens)
-
-
 def adam_step(lm):
     lm([Span((1, 2), (3, 4))])[0].log_probs.sum().backward()
     lm.score([Span((1, 2, 3), (4, 5))])
@@ -192,7 +183,7 @@ def test_the_frozen_model_is_the_base_and_keeps_its_cache(lora):
 @pytest.mark.parametrize("change", [lambda x: x / 2, torch.neg, lambda x: x.roll(1, 0)])
 def test_the_checksum_notices_scaling_negation_and_reordering(shape, change):
     before = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    assert fingerprint([before]) == fingerprint([before.clone()]) != fingerprint([change(before)])
+    assert checksums([before]) == checksums([before.clone()]) != checksums([change(before)])
 
 
 @pytest.mark.parametrize("lora", [0, 2])

@@ -1,35 +1,28 @@
 """A trained model as a folder that needs nothing of ours, and that servers can serve."""
 
 import shutil
-import tempfile
 import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 import torch
-from peft import PeftModel
+from peft import PeftConfig
 from transformers.utils import cached_file
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning, check_choice
-from torchrl_actprm._files import (
-    PathLike,
-    check_unused,
-    keep_stricter_mode,
-    locked,
-    naming_failures,
-)
+from torchrl_actprm._files import PathLike, check_unused, locked, write_folder
 from torchrl_actprm.data.conversation import Conversation, Episode, Message, ToolCall
 from torchrl_actprm.data.formats.canonical import episode_record
 from torchrl_actprm.data.values import dumps
-from torchrl_actprm.lm import folders, integrity
+from torchrl_actprm.lm import adapters, bases, folders, integrity
 from torchrl_actprm.lm.chat.encoding import Chat
 from torchrl_actprm.lm.chat.forms import TOOL
 from torchrl_actprm.lm.model_card import context_differences, model_card
 
 Precision = Literal["fp32", "bf16"]
 TemplateChoice = Literal["trained", "stock"]
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _PROCESSOR_FILES = (
     "processor_config.json",
     "preprocessor_config.json",
@@ -85,65 +78,69 @@ def export_model(
             ``"stock"`` one that the model came with.
         adapter_only: write the adapter, and no merged weights.
         think: whether the model was trained to think, so that a server should let it.
+
+    Examples:
+        >>> from torchrl_actprm.lm import export_model
+        >>> export_model("runs/shop/best", "shop-agent", precision="bf16")  # doctest: +SKIP
     """
     check_choice("precision", precision, Precision)
     check_choice("template", template, TemplateChoice)
-    if adapter_only and not folders.is_adapter(str(source)):
+    if adapter_only and not integrity.is_adapter(source):
         raise ActPRMError(f"{source} has no adapter, as all its weights were trained")
     check_unused(out)
-    target, saved = Path(out).resolve(), folders.read_settings(str(source))
-    with locked(out), naming_failures(out):
+    source, name = str(source), Path(out).resolve().name
+    saved = folders.read_settings(source)
+    if saved.base_fingerprint:
+        bases.checked_base(source, saved.base_fingerprint)
+    # An export is passed on, so it names no path on this machine.
+    origin = saved.base or bases.base_of(source)
+    hub_name = "" if Path(origin).is_absolute() else origin
+    with locked(out):
         check_unused(out)  # Another job may just have filled it.
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
-            (new := Path(scratch, "model")).mkdir()
+        with write_folder(out, private=False) as new:
             if adapter_only:
-                chat = _write_adapter(Path(source), new)
+                chat, base = folders.load_chat(source), _write_adapter(source, new, name)
             else:
-                chat = _write_merged(source, new, precision)
+                chat, base = _write_merged(source, saved, new, precision), None
+                saved = replace(saved, quantize="none", base_fingerprint="")
+            folders.write_settings(new, replace(saved, base=hub_name))
             _write_tokenizer(chat, new, template, think)
-            base = saved.base or folders.base_of(str(source))
-            quantize = saved.quantize if adapter_only else "none"
-            folders.write_settings(new, replace(saved, base=base, quantize=quantize))
             differences = context_differences(chat, think=think, stock=template == "stock")
-            under = folders.base_of(str(source)) if adapter_only else base
             card = model_card(
-                str(out), under, think=think, adapter=adapter_only, differences=differences
+                name, hub_name=hub_name, adapter_base=base, think=think, differences=differences
             )
             (new / "README.md").write_text(card, encoding="utf-8")
-            keep_stricter_mode(target, new)
-            new.replace(target)
     for difference in differences:
         warnings.warn(difference, ActPRMWarning, stacklevel=2)
 
 
-def _write_adapter(source: Path, folder: Path) -> Chat:
-    chat = folders.load_chat(str(source))
-    for name in _ADAPTER_FILES:
-        shutil.copyfile(source / name, folder / name)
-    return chat
+def _write_adapter(source: str, folder: Path, name: str) -> str:
+    """Returns the name under which the adapter, once it is in ``name``, looks for its base."""
+    shutil.copyfile(Path(source, _ADAPTER_WEIGHTS), folder / _ADAPTER_WEIGHTS)
+    config, base = PeftConfig.from_pretrained(source), bases.base_of(source)
+    if Path(base).name == bases.KEPT_BASE:
+        bases.link_model(base, folder / bases.KEPT_BASE)
+        (folder / bases.KEPT_BASE / folders.SETTINGS_FILE).unlink(missing_ok=True)
+        base = f"{name}/{bases.KEPT_BASE}"
+    config.base_model_name_or_path = base = Path(base).name if Path(base).is_absolute() else base
+    config.save_pretrained(str(folder))
+    return base
 
 
-def _write_merged(source: PathLike, folder: Path, precision: Precision) -> Chat:
-    saved, source = folders.read_settings(str(source)), str(source)
+def _write_merged(
+    source: str, saved: folders.ModelMetadata, folder: Path, precision: Precision
+) -> Chat:
     model, tokenizer = folders.load(source, torch.float32, torch.device("cpu"), saved.quantize)
     if saved.quantize != "none":  # The adapter was trained on these rounded weights.
         model = model.dequantize()
-    if folders.is_adapter(source):
-        with integrity.loading_adapter(source):
-            model = PeftModel.from_pretrained(model, source).merge_and_unload()
-    ends = model.generation_config.eos_token_id
-    chat = Chat(
-        tokenizer,
-        saved.context,
-        max_tokens=folders.context_limit(model.config),
-        end_tokens=[ends] if isinstance(ends, int) else ends or (),
-        forms_version=saved.forms_version,
-    )
+    if integrity.is_adapter(source):
+        model = adapters.merge(model, source)
+    chat = folders.chat_of(model, tokenizer, saved.context, forms_version=saved.forms_version)
     model.generation_config.eos_token_id = chat.end_tokens
     model.to(torch.bfloat16 if precision == "bf16" else torch.float32).save_pretrained(folder)
     if model.config.get_text_config() is not model.config:  # It can read images or sound too.
+        origin = saved.base or bases.base_of(source)
         for name in _PROCESSOR_FILES:
-            origin = saved.base or folders.base_of(source)
             if found := cached_file(origin, name, _raise_exceptions_for_missing_entries=False):
                 shutil.copyfile(found, folder / name)
     return chat

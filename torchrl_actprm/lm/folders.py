@@ -1,13 +1,11 @@
 """Loading models, and the model folder: what transformers or peft saves, plus ``actprm.json``."""
 
 import sys
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from peft import PeftConfig
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -17,24 +15,22 @@ from transformers import (
     AutoTokenizer,
     BitsAndBytesConfig,
 )
-from transformers.modeling_utils import load_state_dict
-from transformers.utils import cached_file, logging
-from transformers.utils.hub import get_checkpoint_shard_files
+from transformers.utils import logging
 
 from torchrl_actprm._choices import Quantize
-from torchrl_actprm._errors import ActPRMError, check_choice, require
-from torchrl_actprm._files import PathLike, write_versioned
+from torchrl_actprm._errors import ActPRMError, check_choice, check_range, require
+from torchrl_actprm._files import write_versioned
 from torchrl_actprm.data.context import Context
 from torchrl_actprm.data.files import read_versioned
+from torchrl_actprm.data.values import Record
+from torchrl_actprm.lm.bases import reading_base
 from torchrl_actprm.lm.chat.encoding import Chat
-from torchrl_actprm.lm.chat.forms import FORMS_VERSION
+from torchrl_actprm.lm.chat.versions import FORMS_VERSION
 from torchrl_actprm.lm.engine import cpu
-from torchrl_actprm.lm.fingerprints import fingerprint_of
-from torchrl_actprm.lm.integrity import check_files
 
 FORMAT_VERSION = 1
 _UNLIMITED = 2**31
-_SETTINGS = "actprm.json"
+SETTINGS_FILE = "actprm.json"
 Precision = Literal["auto", "fp32", "bf16"]
 
 
@@ -62,78 +58,13 @@ def pick_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if halved else torch.float32
 
 
-def is_adapter(source: str) -> bool:
-    return (Path(source) / "adapter_config.json").is_file()
-
-
 def context_limit(config: Any) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED
 
 
-def base_of(source: str) -> str:
-    """What holds the weights under an adapter, or else ``source`` itself."""
-    base = (
-        PeftConfig.from_pretrained(source).base_model_name_or_path if is_adapter(source) else source
-    )
-    if not base:
-        raise ActPRMError(f"the adapter in {source} does not name its base model")
-    # An adapter records this name, and must load from any directory.
-    return str(Path(base).resolve()) if Path(base).is_dir() else base
-
-
-def _weight_files(source: str) -> list[str]:
-    """The files that transformers would load. Those of a hub model are downloaded, once."""
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if whole := cached_file(source, name, _raise_exceptions_for_missing_entries=False):
-            return [whole]
-        listing = f"{name}.index.json"
-        if index := cached_file(source, listing, _raise_exceptions_for_missing_entries=False):
-            return get_checkpoint_shard_files(source, index)[0]
-    raise OSError("it holds no weights")
-
-
-def stored_fingerprint(source: PathLike) -> str:
-    """Name a stored model's weights by their content, without loading the model.
-
-    This is the model's ``LanguageModel.fingerprint()`` too, unless loading rearranges its tensors,
-    as it does for quantized, multimodal and mixture-of-experts models.
-
-    Args:
-        source: a hub name, a model folder or an adapter's folder, whose base counts too.
-
-    Examples:
-        >>> from torchrl_actprm.lm import stored_fingerprint
-        >>> len(stored_fingerprint("HuggingFaceTB/SmolLM2-135M-Instruct"))
-        64
-    """
-    check_files(source)
-    check_files(base := base_of(str(source)))
-    try:
-        files = _weight_files(base)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise ActPRMError(
-            f"cannot load {base!r}; give a causal LM's hub name or folder ({cause})"
-        ) from error
-    if is_adapter(str(source)):
-        files.append(str(max(Path(source).glob("adapter_model.*"))))
-    return fingerprint_of(map(load_state_dict, files))
-
-
-def _load_with_tokenizer(source: str, load_base: Callable[[str], Any]) -> tuple[Any, Any]:
-    check_files(source)
-    if Path(base := base_of(source)).is_dir() and is_adapter(source):
-        check_files(base)
-    has_tokenizer = (Path(source) / "tokenizer_config.json").is_file()
-    try:
-        return load_base(base), AutoTokenizer.from_pretrained(source if has_tokenizer else base)
-    except ActPRMError:
-        raise
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise ActPRMError(
-            f"cannot load {base!r}; give a causal LM's hub name or folder ({cause})"
-        ) from error
+def _load_tokenizer(source: str, base: str) -> Any:
+    has_own = Path(source, "tokenizer_config.json").is_file()
+    return AutoTokenizer.from_pretrained(source if has_own else base)
 
 
 def _quantization(quantize: Quantize, dtype: torch.dtype, config: Any) -> dict[str, Any]:
@@ -157,31 +88,51 @@ def load(
     source: str, dtype: torch.dtype, device: torch.device, quantize: Quantize = "none"
 ) -> tuple[Any, Any]:
     """A model and its tokenizer. For an adapter's folder, the model is the adapter's base."""
-
-    def load_base(name: str) -> Any:
-        config = AutoConfig.from_pretrained(name)
-        sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        only_so = sees and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING  # Mistral 3, Qwen3-VL.
-        kind = AutoModelForImageTextToText if only_so else AutoModelForCausalLM
+    with reading_base(source) as base:
+        config = AutoConfig.from_pretrained(base)
+        kind: Any = AutoModelForCausalLM
+        is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        if not is_causal and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            kind = AutoModelForImageTextToText  # Mistral 3, Qwen3-VL.
         options = _quantization(quantize, dtype, config)
-        # Straight onto the device, since transformers picks kernels for where the model is then.
-        options |= {"device_map": device} if options or device.type != "cpu" else {}
-        model = kind.from_pretrained(name, dtype=dtype, **options)
-        for layer in model.modules():
-            # On such a CPU, bitsandbytes would repack nf4 weights for a kernel with no gradient.
-            if hasattr(layer, "support_avx512bf16_for_cpu"):
-                layer.support_avx512bf16_for_cpu = False
-        return model
+        if options or device.type != "cpu":
+            options["device_map"] = device
+        # Kernels from the hub need a network, cannot be sent to a worker, and may have no gradient.
+        model = kind.from_pretrained(base, dtype=dtype, use_kernels=False, **options)
+        tokenizer = _load_tokenizer(source, base)
+    for layer in model.modules():
+        # On such a CPU, bitsandbytes would repack nf4 weights for a kernel with no gradient.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+    return model, tokenizer
 
-    return _load_with_tokenizer(source, load_base)
+
+def chat_of(model: Any, tokenizer: Any, context: Context, **options: Any) -> Chat:
+    """How a loaded model renders conversations. The options are those of a ``Chat``."""
+    limit, ends = context_limit(model.config), model.generation_config.eos_token_id
+    check_range("max_tokens for this model", context.max_tokens, 1, limit)
+    return Chat(
+        tokenizer,
+        context,
+        max_tokens=context.max_tokens or limit,
+        vocab_size=model.config.get_text_config().vocab_size,
+        end_tokens=[ends] if isinstance(ends, int) else ends or (),
+        **options,
+    )
 
 
 def load_chat(source: str) -> Chat:
     """How a model renders conversations, without its weights."""
-    config, tokenizer = _load_with_tokenizer(source, AutoConfig.from_pretrained)
+    with reading_base(source) as base:
+        config, tokenizer = AutoConfig.from_pretrained(base), _load_tokenizer(source, base)
     saved = read_settings(source)
-    limit = saved.context.max_tokens or context_limit(config)
-    return Chat(tokenizer, saved.context, max_tokens=limit, forms_version=saved.forms_version)
+    return Chat(
+        tokenizer,
+        saved.context,
+        max_tokens=saved.context.max_tokens or context_limit(config),
+        optional_thoughts=saved.optional_thoughts,
+        forms_version=saved.forms_version,
+    )
 
 
 @dataclass(frozen=True)
@@ -190,10 +141,12 @@ class ModelMetadata:
 
     Args:
         context: what the model sees.
-        base: the model from which all its training began.
+        base: the model from which all its training began. If it is empty, that is the model
+            itself, or the one under its adapter.
         optional_thoughts: whether it was trained to act after an empty thought too.
         forms_version: of the rules that chose its forms of thought and call.
         quantize: how the weights under its adapter were quantized in training.
+        base_fingerprint: of the weights under its adapter, if they are known.
     """
 
     context: Context = field(default_factory=Context)
@@ -201,22 +154,25 @@ class ModelMetadata:
     optional_thoughts: bool = False
     forms_version: int = FORMS_VERSION
     quantize: Quantize = "none"
+    base_fingerprint: str = ""
 
 
 def read_settings(source: str) -> ModelMetadata:
     """The defaults, unless ``source`` is a folder that we saved."""
-    if not (path := Path(source) / _SETTINGS).is_file():
+    if not (path := Path(source) / SETTINGS_FILE).is_file():
         return ModelMetadata()
     record = read_versioned(path, FORMAT_VERSION, fields={"context": dict, "base": str})
-    optional, forms = record.get("optional_thoughts", False), record.get("forms_version", 1)
-    if forms not in range(1, FORMS_VERSION + 1):
+    stored: Record = {"forms_version": 1} | record | {"context": Context(**record["context"])}
+    del stored["format_version"]
+    if unknown := stored.keys() - {each.name for each in fields(ModelMetadata)}:
+        raise ActPRMError(f"{path} holds {min(unknown)!r}; upgrade torchrl_actprm")
+    if (forms := stored["forms_version"]) not in range(1, FORMS_VERSION + 1):
         raise ActPRMError(f"{path} has forms of version {forms!r}; upgrade torchrl_actprm")
-    quantize = record.get("quantize", "none")
-    return ModelMetadata(Context(**record["context"]), record["base"], optional, forms, quantize)
+    return ModelMetadata(**stored)
 
 
 def write_settings(folder: Path, saved: ModelMetadata) -> None:
-    write_versioned(folder / _SETTINGS, FORMAT_VERSION, asdict(saved), private=False)
+    write_versioned(folder / SETTINGS_FILE, FORMAT_VERSION, asdict(saved), private=False)
 
 
 def hide_progress() -> None:

@@ -1,31 +1,42 @@
 """A language model's weights: the adapter, its version, the frozen base, and saving."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import torch
 from peft import LoraConfig, PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from torchrl_actprm._choices import Quantize
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning, check_range
-from torchrl_actprm._files import PathLike
+from torchrl_actprm._files import PathLike, write_folder
 from torchrl_actprm.data.context import Context
-from torchrl_actprm.lm import folders, integrity, memory, weights
-from torchrl_actprm.lm.chat.encoding import Chat
+from torchrl_actprm.lm import adapters, bases, folders, memory, weights
 from torchrl_actprm.lm.engine import fused, linear
 from torchrl_actprm.lm.engine.base import Engine
 from torchrl_actprm.lm.engine.plain import PlainEngine
 from torchrl_actprm.lm.engine.support import enable_tree, keep_soft_cap
 from torchrl_actprm.lm.engine.tree_engine import TreeEngine
-from torchrl_actprm.lm.fingerprints import fingerprint_of
 from torchrl_actprm.lm.spans import TokenCount
+
+Lora: TypeAlias = int | LoraConfig | PathLike
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _for_reading(model: PreTrainedModel, lora: Lora) -> PreTrainedModel:
+    """The model with any saved adapter in it, and nothing to train."""
+    if not isinstance(lora, int | LoraConfig):
+        is_quantized = getattr(model, "is_quantized", False)  # Merging would round it away.
+        (adapters.load if is_quantized else adapters.merge)(model, lora)
+    return model.requires_grad_(False)
 
 
 class LoadedModel(nn.Module):
@@ -36,7 +47,7 @@ class LoadedModel(nn.Module):
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
         *,
-        lora: int | LoraConfig | PathLike = 16,
+        lora: Lora = 16,
         context: Context | None = None,
         share_prefixes: bool = True,
         tree_tokens: int | None = None,
@@ -44,114 +55,160 @@ class LoadedModel(nn.Module):
         frozen: bool = False,
         engine: Callable[[PreTrainedModel], Engine] | None = None,
         cuda_graphs: bool = False,
+        optional_thoughts: bool = False,
     ) -> None:
         super().__init__()
         if isinstance(model, PeftModel):
             raise ActPRMError("pass the base model, and the adapter's folder as lora")
         check_range("lora", lora if isinstance(lora, int) else None, 0)
         check_range("tree_tokens", tree_tokens, 1)
-        context = Context() if context is None else context
-        config = model.config.get_text_config()
-        limit = folders.context_limit(config)
-        check_range("max_tokens for this model", context.max_tokens, 1, limit)
-        self.hidden_size: int = model.get_output_embeddings().weight.shape[1]
-        max_tokens = limit if context.max_tokens is None else context.max_tokens
-        ends = model.generation_config.eos_token_id
-        self.chat = Chat(
-            tokenizer,
-            context,
-            max_tokens=max_tokens,
-            vocab_size=config.vocab_size,
-            end_tokens=[ends] if isinstance(ends, int) else ends or (),
-        )
-        self.tokens = {"inference": TokenCount(), "training": TokenCount()}
-        size = sum(parameter.nbytes for parameter in model.parameters())
-        self.memory = memory.MemoryBudget.of(config, model.dtype, model.device, size)
-        self.tree_tokens = self.memory.tree_tokens if tree_tokens is None else tree_tokens
-        self._autocast, self.longest = autocast, 0
-        self._has_usual_adapter = isinstance(lora, int) and lora > 0 and not frozen
-        self._quantize: Quantize = "none"
         if cuda_graphs and model.device.type != "cuda":
             raise ActPRMError("CUDA graphs need a GPU")
         if lora == 0 and not frozen and getattr(model, "is_quantized", False):
             raise ActPRMError("quantized weights cannot be trained; give a LoRA rank above 0")
+        context = Context() if context is None else context
+        self.chat = folders.chat_of(model, tokenizer, context, optional_thoughts=optional_thoughts)
+        self.hidden_size: int = model.get_output_embeddings().weight.shape[1]
+        self.tokens = {"inference": TokenCount(), "training": TokenCount()}
+        self.longest, self._autocast = 0, autocast
+        self.folder: Path | None = None
+        self._saved = folders.ModelMetadata(base=model.name_or_path)
+        self._stored_vocab_size: int | None = None
+        costs = memory.TokenCosts.of(model.config, model.dtype)
+        self.memory = memory.MemoryBudget(costs, model.device, _bytes(model.parameters()))
 
         keep_soft_cap(model)
-        share_prefixes &= engine is None
-        if share_prefixes and (obstacle := enable_tree(model.eval(), max_tokens)) is not None:
-            message = f"{type(model).__name__} shares no prefixes, and so is slow, as {obstacle}"
-            warnings.warn(message, ActPRMWarning, stacklevel=2)
-            share_prefixes = False
-        self.shares_prefixes = share_prefixes
+        self.shares_prefixes = share_prefixes and engine is None and self._enable_tree(model)
         on_tree = partial(TreeEngine, memory=self.memory, cuda_graphs=cuda_graphs)
-        self._new_engine = engine or (on_tree if share_prefixes else PlainEngine)
+        self._new_engine = engine or (on_tree if self.shares_prefixes else PlainEngine)
         self._engine: Engine = self._new_engine(model)
-        self.folder: Path | None = None
-        self._origin: str = model.name_or_path
-        self._loaded_vocab_size: int | None = None
         self._base: PreTrainedModel | None = None
         self._base_engine: Engine | None = None
-        if frozen:
-            if not isinstance(lora, int | LoraConfig):
-                adapted = PeftModel.from_pretrained(model, lora)
-                if not getattr(model, "is_quantized", False):  # Merging would round it away.
-                    adapted.merge_and_unload()
-            self.model = model.requires_grad_(False)
-        elif lora == 0:
-            self.model = model.requires_grad_(True)
-        else:
-            self._set_base(weights.frozen_copy(model.requires_grad_(False)))
-            if isinstance(lora, int | LoraConfig):
-                self.model = weights.add_lora(model, lora)
-            else:
-                with integrity.loading_adapter(lora):
-                    self.model = PeftModel.from_pretrained(model, lora, is_trainable=True)
+        self._adapter_version: int | None = None  # Only if our rules chose the adapter's layers.
+        self._adopt(_for_reading(model, lora) if frozen else self._for_training(model, lora))
         if not frozen:  # A teacher mostly reads prompts, for which the stored layout is as fast.
             linear.lay_out_frozen(model.base_model)
-        self._note_weights()
+        self.tree_tokens = self.memory.tree_tokens if tree_tokens is None else tree_tokens
 
-    def _note_weights(self) -> None:
-        if self.shares_prefixes:
-            fused.fuse(self.eval())
+    def _enable_tree(self, model: PreTrainedModel) -> bool:
+        if (obstacle := enable_tree(model.eval(), self.chat.max_tokens)) is not None:
+            message = f"{type(model).__name__} shares no prefixes, and so is slow, as {obstacle}"
+            warnings.warn(message, ActPRMWarning, stacklevel=3)
+        return obstacle is None
+
+    def _for_training(self, model: PreTrainedModel, lora: Lora) -> PreTrainedModel | PeftModel:
+        if lora == 0:
+            return model.requires_grad_(True)
+        self._set_base(weights.frozen_copy(model.requires_grad_(False)))
+        if isinstance(lora, int):
+            self._adapter_version = adapters.ADAPTER_VERSION
+            return adapters.add(model, adapters.usual_config(model, lora, self.chat.reply_markup))
+        if isinstance(lora, LoraConfig):
+            return adapters.add(model, lora)
+        return adapters.load(model, lora, trainable=True)
+
+    def _adopt(self, model: PreTrainedModel | PeftModel) -> None:
+        self.model: Any = model
         self.eval()
-        self._trainable = [p for p in self.model.parameters() if p.requires_grad]
-        self._version, self._fingerprint = 0, weights.fingerprint(self._trainable)
+        if self.shares_prefixes:
+            fused.fuse(self)
+        self._trainable = [p for p in model.parameters() if p.requires_grad]
+        self._version, self._checksums = 0, weights.checksums(self._trainable)
+        self.memory.weights = _bytes(self.parameters())
+        self.memory.trained = _bytes(self._trainable)
+
+    def _note_source(self, source: str, saved: folders.ModelMetadata) -> None:
+        """Take on what the folder records beside the weights."""
+        self.folder = Path(source).resolve() if Path(source).is_dir() else None
+        self.chat.use_forms(saved.forms_version)
+        self._stored_vocab_size = self.model.config.get_text_config().vocab_size
+        self._saved = replace(saved, base=saved.base or self.model.name_or_path)
+        if self._has_trained_base:
+            self._base = self._base_engine = None
+
+    @property
+    def _has_trained_base(self) -> bool:
+        """Whether the weights that were loaded are not those from which all training began."""
+        return self._saved.base != self.model.name_or_path
+
+    def restore_rules(self, description: Mapping[str, Any]) -> None:
+        """Take the chat forms, and the adapted layers, with which a run that resumes began.
+
+        Args:
+            description: what :meth:`describe` gave then.
+        """
+        self.chat.use_forms(description.get("forms_version", 1))
+        version = description.get("adapter_version", 2 if "forms_version" in description else 1)
+        if self._adapter_version is None or version in (None, self._adapter_version):
+            return
+        rank = self.model.active_peft_config.r
+        usual = partial(adapters.usual_config, self._unadapted(), rank, self.chat.reply_markup)
+        if (config := usual(version)) != usual(self._adapter_version):
+            self._adopt(adapters.add(self.model.unload(), config))
+        self._adapter_version = version
+
+    def _unadapted(self) -> PreTrainedModel:
+        """The model under the adapter. It shares its weights with this one."""
+        return weights.frozen_copy(self.model).unload()
 
     def save(self, folder: PathLike) -> None:
         """Write the adapter, or the whole model, with the tokenizer and the context."""
-        weights.save(self.model, str(folder), self._loaded_vocab_size)
-        self.chat.tokenizer.save_pretrained(str(folder))
         chat = self.chat
-        saved = folders.ModelMetadata(
-            chat.context, self._origin, chat.optional_thoughts, chat.forms_version, self._quantize
+        saved = replace(
+            self._saved,
+            context=chat.context,
+            optional_thoughts=chat.optional_thoughts,
+            forms_version=chat.forms_version,
         )
+        if not self.has_adapter:
+            self.model.save_pretrained(str(folder))
+        else:
+            adapters.save(self.model, folder, self._stored_vocab_size)
+            if self._has_trained_base:
+                kept = Path(folder, bases.KEPT_BASE).resolve()
+                saved = replace(saved, base_fingerprint=self._store_base(kept))
+            else:  # The adapter's own config names the base, and is the one place to change it.
+                saved = replace(saved, base="")
+        chat.tokenizer.save_pretrained(str(folder))
         folders.write_settings(Path(folder), saved)
+
+    def _store_base(self, folder: Path) -> str:
+        """Put the weights under the adapter into a folder. Returns their fingerprint."""
+        source, expected = Path(self.model.name_or_path), self._saved.base_fingerprint
+        if source == folder:
+            return expected
+        if source.is_dir() and bases.stored_fingerprint(source) == expected:
+            bases.link_model(source, folder)
+            return expected
+        model = self._unadapted()  # Its folder was replaced while this adapter was in training.
+        if self._saved.quantize != "none":
+            model = model.dequantize()
+        with write_folder(folder) as new:
+            model.save_pretrained(new)
+            self.chat.tokenizer.save_pretrained(new)
+            folders.write_settings(new, replace(self._saved, quantize="none", base_fingerprint=""))
+        return bases.stored_fingerprint(folder)
 
     @property
     def has_adapter(self) -> bool:
         """Whether an adapter is trained, and not all the weights."""
         return isinstance(self.model, PeftModel)
 
-    def adapt_every_tower(self) -> None:
-        """Replace a new adapter by one that covers a vision tower too, as version 0.1.0's did."""
-        if self._has_usual_adapter and (config := self.model.active_peft_config).exclude_modules:
-            self.model = weights.add_lora(self.model.unload(), config.r, towers=True)
-            self._note_weights()
-
     def describe(self) -> dict[str, Any]:
         """What a run records of its model."""
         adapter = self.model.active_peft_config if self.has_adapter else None
         return {
-            "base": self._origin,
+            "base": self._saved.base,
             "lora_rank": getattr(adapter, "r", 0),
             "device": str(self.model.device),
             "dtype": str(torch.bfloat16 if self._autocast else self.model.dtype),
-            "quantize": self._quantize,
+            "quantize": self._saved.quantize,
             "shares_prefixes": self.shares_prefixes,
             "tree_tokens": self.tree_tokens,
             "context": asdict(self.chat.context),
             "template": self.chat.forms,
             "forms_version": self.chat.forms_version,
+            "adapter_version": self._adapter_version,
         }
 
     def fingerprint(self) -> str:
@@ -160,14 +217,13 @@ class LoadedModel(nn.Module):
         It is the same on any device, in fp32 and bf16, and with or without an untrained adapter.
         A ``frozen`` model's adapter is merged into its base, which gives other weights.
         """
-        return fingerprint_of([dict(self.model.named_parameters())])
+        return weights.fingerprint_of([dict(self.model.named_parameters())])
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        for engine in filter(None, (self._engine, self._base_engine)):
-            engine.forget()  # A cache on another device or in another dtype is of no use.
+        self.forget()  # A cache on another device or in another dtype is of no use.
         return super()._apply(fn, recurse)
 
     def trainable_parameters(self) -> list[nn.Parameter]:
@@ -177,25 +233,26 @@ class LoadedModel(nn.Module):
     @property
     def version(self) -> int:
         """Counts the changes of the trainable weights, however made. A change empties the cache."""
-        if (fingerprint := weights.fingerprint(self._trainable)) != self._fingerprint:
-            self._version, self._fingerprint = self._version + 1, fingerprint
+        if (checksums := weights.checksums(self._trainable)) != self._checksums:
+            self._version, self._checksums = self._version + 1, checksums
             self._engine.forget()
         return self._version
 
     @version.setter
     def version(self, version: int) -> None:
         """A worker that has copied the learner's weights takes over their number."""
-        self._version, self._fingerprint = version, weights.fingerprint(self._trainable)
-        self._engine.forget()
+        self._version, self._checksums = version, weights.checksums(self._trainable)
+        self.forget()
 
     def forget(self) -> None:
-        """Free the caches, but for that of frozen hindsight proposals, which no update voids."""
+        """Free the caches. What is cached changes rounding, so a run does this at every update."""
         self._engine.forget()
         if self._base_engine is not None:
-            self._base_engine.forget(keep="hindsight")
+            self._base_engine.forget()
 
     def _set_base(self, base: PreTrainedModel) -> Engine:
         self._base, self._base_engine = base, self._new_engine(base)
+        self.memory.weights = _bytes(self.parameters())
         return self._base_engine
 
     def keep_base(self) -> None:
@@ -213,9 +270,9 @@ class LoadedModel(nn.Module):
         version = self.version
         if not frozen:
             return self._engine
-        if self._origin != self.model.name_or_path:
+        if self._has_trained_base:
             base, _ = folders.load(
-                self._origin, self.model.dtype, self.model.device, self._quantize
+                self._saved.base, self.model.dtype, self.model.device, self._saved.quantize
             )
             if self.shares_prefixes:
                 enable_tree(base, self.chat.max_tokens)

@@ -5,7 +5,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
+from weakref import WeakSet
 
 import torch
 
@@ -20,18 +21,19 @@ _TREE_TOKENS = {"cpu": 512, "cuda": 2048}
 _FEWEST_TREE_TOKENS = 128
 # Shares of the free memory. A run holds two caches, or else one and the other two of these.
 _CACHE_SHARE, _SHARED_SHARE, _SEGMENT_SHARE = 0.42, 0.28, 0.22
+_OPTIMIZER_COPIES = 3  # A trained weight's gradient, and Adam's two moments.
 
 
-def free_memory(device: torch.device, weights: int) -> int | None:
-    """The bytes that are free beside a loaded model, whose weights take ``weights`` bytes.
+def capacity(device: torch.device, loaded: int) -> int | None:
+    """The bytes that this process's models may take, of which their weights have ``loaded``.
 
-    A CPU counts all its other memory, so that a run does not depend on its neighbours.
+    A CPU counts all its memory, so that a run does not depend on its neighbours.
     """
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + unused
+        return torch.cuda.mem_get_info(device)[0] + unused + loaded
     if device.type == "cpu" and hasattr(os, "sysconf"):
-        return max(0, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") - weights)
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return None
 
 
@@ -73,37 +75,67 @@ class TokenCosts:
         return cls(states * width, states * (width + 4), activations * width)
 
 
-@dataclass(frozen=True)
 class MemoryBudget:
-    """How many tokens fit beside the weights. ``None`` is no limit.
+    """How many tokens fit on a device beside a model. ``None`` is no limit.
+
+    The limits follow what else needs the device: the process's other models, such as a teacher,
+    the workers' copies of this one, and its gradients and optimizer.
 
     Args:
         costs: of a token.
-        free: the bytes that were free once the model was loaded.
-        tree_tokens: in a segment of a training tree.
-        cache_tokens: in one cache. A call that needs more is run in parts.
-        shared_tokens: that the segments of a tree share. An update that needs more is split.
+        device: where the model is.
+        weights: the bytes that its weights take.
+
+    Attributes:
+        trained: the bytes of the weights that are trained.
+        workers: the processes that each run a copy of the model on this device.
     """
 
-    costs: TokenCosts
-    free: int | None
-    tree_tokens: int
-    cache_tokens: int | None
-    shared_tokens: int | None
+    _in_process: ClassVar[WeakSet["MemoryBudget"]] = WeakSet()
 
-    @classmethod
-    def of(cls, config: Any, dtype: torch.dtype, device: torch.device, weights: int) -> Self:
-        costs, free = TokenCosts.of(config, dtype), free_memory(device, weights)
-        tree_tokens = _TREE_TOKENS.get(device.type, _TREE_TOKENS["cuda"])
-        if free is None:
-            return cls(costs, None, tree_tokens, None, None)
-        while (
-            tree_tokens > _FEWEST_TREE_TOKENS
-            and tree_tokens * costs.trained > _SEGMENT_SHARE * free
-        ):
-            tree_tokens //= 2
-        cached, shared = _CACHE_SHARE * free / costs.cached, _SHARED_SHARE * free / costs.shared
-        return cls(costs, free, tree_tokens, int(cached), int(shared))
+    def __init__(self, costs: TokenCosts, device: torch.device, weights: int) -> None:
+        self.costs, self.device, self.weights = costs, device, weights
+        self.trained = self.workers = 0
+        self._capacity = capacity(device, weights + sum(other.weights for other in self._others()))
+        self._in_process.add(self)
+
+    def _others(self) -> list["MemoryBudget"]:
+        return [
+            each for each in self._in_process if each.device == self.device and each is not self
+        ]
+
+    @property
+    def free(self) -> int | None:
+        """The bytes that are left beside all the weights, and the other models' optimizers."""
+        if self._capacity is None:
+            return None
+        others = sum(each.weights + _OPTIMIZER_COPIES * each.trained for each in self._others())
+        return max(0, self._capacity - others - self.weights * (1 + self.workers))
+
+    def _tokens(self, share: float, cost: int) -> int | None:
+        if (free := self.free) is None:
+            return None
+        own = max(0, free - _OPTIMIZER_COPIES * self.trained) / (1 + self.workers)
+        return int(share * own / cost)
+
+    @property
+    def cache_tokens(self) -> int | None:
+        """The tokens in one cache. A call that needs more is run in parts."""
+        return self._tokens(_CACHE_SHARE, self.costs.cached)
+
+    @property
+    def shared_tokens(self) -> int | None:
+        """The tokens that the segments of a tree share. An update that needs more is split."""
+        return self._tokens(_SHARED_SHARE, self.costs.shared)
+
+    @property
+    def tree_tokens(self) -> int:
+        """The tokens in a segment of a training tree."""
+        tokens = _TREE_TOKENS.get(self.device.type, _TREE_TOKENS["cuda"])
+        fitting = self._tokens(_SEGMENT_SHARE, self.costs.trained)
+        while fitting is not None and tokens > max(fitting, _FEWEST_TREE_TOKENS):
+            tokens //= 2
+        return tokens
 
     def rows(self, length: int, most: int) -> int:
         """How many sequences of this length one cache holds, up to ``most``."""
@@ -139,7 +171,7 @@ class MemoryBudget:
 
 
 @contextmanager
-def advising(advice: str) -> Iterator[None]:
+def out_of_memory_hint(advice: str) -> Iterator[None]:
     """The error keeps its type, and gains a note. On a CPU, torch raises a plain RuntimeError."""
     try:
         yield

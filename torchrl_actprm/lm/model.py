@@ -1,8 +1,8 @@
 """A causal LM that samples, scores and trains on token ids, computing each distinct token once."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate
-from pathlib import Path
 from typing import Self
 
 import torch
@@ -15,8 +15,8 @@ from torchrl_actprm._errors import ActPRMError, check_range
 from torchrl_actprm._files import PathLike
 from torchrl_actprm.data.context import Context
 from torchrl_actprm.data.reply import Tokens
-from torchrl_actprm.lm import folders, memory
-from torchrl_actprm.lm.engine import fused, tree
+from torchrl_actprm.lm import bases, folders, integrity, memory
+from torchrl_actprm.lm.engine import fused
 from torchrl_actprm.lm.engine.base import Engine, Features
 from torchrl_actprm.lm.engine.logits import score_spans
 from torchrl_actprm.lm.engine.sampling import sample
@@ -43,6 +43,7 @@ class LanguageModel(LoadedModel):
         frozen: whether the model is only read, as a teacher is. It gets no new adapter.
         engine: given a transformers model, makes an :class:`Engine` of your own to run it.
         cuda_graphs: whether to replay decoding steps as CUDA graphs, on a GPU.
+        optional_thoughts: as for a :class:`Chat`. Training with thought dropout needs it.
 
     Attributes:
         chat: renders conversations as token ids.
@@ -54,6 +55,8 @@ class LanguageModel(LoadedModel):
         folder: the local folder that it was loaded from, if any.
 
     Examples:
+        >>> from torchrl_actprm.data import Conversation, Message
+        >>> from torchrl_actprm.lm import LanguageModel, Span
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> prompt = lm.chat.prompt(Conversation((Message("user", "Say yes."),)))
         >>> yes, no = (lm.chat.action_tokens(Message("assistant", a)) for a in ("Yes.", "No."))
@@ -77,6 +80,7 @@ class LanguageModel(LoadedModel):
         engine: Callable[[PreTrainedModel], Engine] | None = None,
         cuda_graphs: bool = False,
         quantize: Quantize | None = None,
+        optional_thoughts: bool = False,
     ) -> Self:
         """Load a hub name, a model folder or an adapter's folder.
 
@@ -93,13 +97,15 @@ class LanguageModel(LoadedModel):
             cuda_graphs: as in the constructor.
             quantize: store the frozen weights as ``"nf4"`` or ``"int8"``, with the ``quantize``
                 extra. By default, as they were when an adapter was trained, or ``"none"``.
+            optional_thoughts: as in the constructor. A model that was saved with it keeps it.
         """
         source, device = str(source), folders.pick_device(device)
         dtype = folders.pick_dtype(precision, device)
-        adapter = source if folders.is_adapter(source) else lora
+        adapter = source if integrity.is_adapter(source) else lora
         autocast = adapter == 0 and dtype == torch.bfloat16 and not frozen
         saved = folders.read_settings(source)
         quantize = saved.quantize if quantize is None else quantize
+        base = "" if adapter == 0 else bases.checked_base(source, saved.base_fingerprint)
         lm = cls(
             *folders.load(source, torch.float32 if autocast else dtype, device, quantize),
             lora=adapter,
@@ -110,16 +116,9 @@ class LanguageModel(LoadedModel):
             frozen=frozen,
             engine=engine,
             cuda_graphs=cuda_graphs,
+            optional_thoughts=optional_thoughts or saved.optional_thoughts,
         )
-        lm._quantize = quantize
-        lm.chat.optional_thoughts = saved.optional_thoughts
-        lm.chat.use_forms(saved.forms_version)
-        lm.folder = Path(source).resolve() if Path(source).is_dir() else None
-        lm._loaded_vocab_size = lm.model.config.get_text_config().vocab_size
-        if saved.base:
-            lm._origin = saved.base
-        if lm._origin != lm.model.name_or_path:  # These weights were trained, so they are no base.
-            lm._base = lm._base_engine = None
+        lm._note_source(source, replace(saved, quantize=quantize, base_fingerprint=base))
         return lm
 
     def _check_length(self, length: int) -> None:
@@ -134,7 +133,7 @@ class LanguageModel(LoadedModel):
         return self.tokens[phase]
 
     @torch.no_grad()
-    @memory.advising(memory.CACHES)
+    @memory.out_of_memory_hint(memory.CACHES)
     def generate(
         self,
         prompts: Sequence[Tokens],
@@ -175,7 +174,7 @@ class LanguageModel(LoadedModel):
         return samples
 
     @torch.no_grad()
-    @memory.advising(memory.CACHES)
+    @memory.out_of_memory_hint(memory.CACHES)
     def score(
         self, spans: Sequence[Span], *, frozen: bool = False, cache: str = "state"
     ) -> list[Tensor]:
@@ -193,17 +192,7 @@ class LanguageModel(LoadedModel):
             scores |= zip(part, found, strict=True)
         return [scores[index].log_probs for index in range(len(spans))]
 
-    def split(self, spans: Sequence[Span], *, extra: Sequence[int] = ()) -> list[list[int]]:
-        """Indices of the spans, in microbatches of about ``tree_tokens`` that share the most.
-
-        ``extra`` has, for each span, the tokens of any side branches that will go with it. This
-        is for a loop that calls the model itself; :meth:`backward` repeats no prefix.
-        """
-        if self.shares_prefixes:
-            return tree.split([span.inputs for span in spans], self.tree_tokens, extra)
-        return [[index] for index in range(len(spans))]
-
-    @memory.advising(memory.GRAPH)
+    @memory.out_of_memory_hint(memory.GRAPH)
     def forward(
         self, spans: Sequence[Span], *, kl: bool | Engine = False, entropy: bool = False
     ) -> list[Scores]:
@@ -223,7 +212,7 @@ class LanguageModel(LoadedModel):
             passes = [self._packed(engine, spans) for engine in engines]
         return self._scores(spans, passes, engines, entropy)
 
-    @memory.advising(memory.GRAPH)
+    @memory.out_of_memory_hint(memory.GRAPH)
     def backward(
         self,
         groups: Sequence[Sequence[Span]],

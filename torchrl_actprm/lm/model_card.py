@@ -16,6 +16,8 @@ This is {what}. {acting}
 
 ## Serving
 
+Run the commands in the directory that holds this folder.
+
 {commands}
 
 Send OpenAI-style chat requests to `http://localhost:8000/v1`, with `tools` if the agent has any.
@@ -33,6 +35,8 @@ With llama.cpp, whose repository has the conversion script:
 python convert_hf_to_gguf.py {folder} --outfile agent.gguf
 llama-server -m agent.gguf --port 8000
 ```"""
+_THINKS = """It thinks before each action. `transformers serve`, llama.cpp and SGLang return the
+thought as `reasoning_content`, and vLLM and Ollama as `reasoning`."""
 _ADAPTER = """With vLLM. This follows its documentation, and has not been run:
 
 ```sh
@@ -41,7 +45,8 @@ vllm serve {base} --enable-lora --lora-modules agent={folder} \\
 ```
 
 Add the tool and reasoning parsers of the base model's family. In Python,
-`peft.AutoPeftModelForCausalLM.from_pretrained` loads this folder."""
+`peft.AutoPeftModelForCausalLM.from_pretrained` loads this folder. If the base model has another
+name or path on your machine, set `base_model_name_or_path` in `adapter_config.json`."""
 
 
 def context_differences(chat: Chat, *, think: bool, stock: bool) -> list[str]:
@@ -60,7 +65,7 @@ def context_differences(chat: Chat, *, think: bool, stock: bool) -> list[str]:
     elif remembers:
         found.append(
             "training kept past thoughts in the context, so a client must send each reply's "
-            "reasoning_content back, which transformers serve removes"
+            "thought back, which transformers serve removes"
         )
     if stock and (context.history is not None or context.observations is not None):
         found.append("training hid old turns or observations, and the stock template shows them")
@@ -74,19 +79,30 @@ def context_differences(chat: Chat, *, think: bool, stock: bool) -> list[str]:
 
 
 def model_card(
-    folder: str, base: str, *, think: bool, adapter: bool, differences: Sequence[str]
+    folder: str, *, hub_name: str, adapter_base: str | None, think: bool, differences: Sequence[str]
 ) -> str:
-    header = {"library_name": "peft" if adapter else "transformers", "tags": ["act-prm"]}
-    if not base.startswith("/"):  # The hub refuses a path here.
-        header["base_model"] = base
-    names = {"folder": shlex.quote(folder), "base": shlex.quote(base)}
+    """The card's Markdown.
+
+    Args:
+        folder: the name of the export's folder.
+        hub_name: of the model from which training began, or empty if that was a local one.
+        adapter_base: what an adapter is to be put on, or ``None`` for merged weights.
+        think: whether the agent thinks.
+        differences: how serving differs from training.
+    """
+    header = {"library_name": "transformers", "tags": ["act-prm"]}
+    if hub_name:
+        header["base_model"] = hub_name
+    what = f"`{hub_name}`, fine-tuned" if hub_name else "a fine-tuned model"
+    commands = _WHOLE.format(folder=shlex.quote(folder))
+    if adapter_base is not None:
+        header["library_name"], what = "peft", f"a LoRA adapter for `{adapter_base}`"
+        commands = _ADAPTER.format(folder=shlex.quote(folder), base=shlex.quote(adapter_base))
     listed = "".join(f"- {each[0].upper()}{each[1:]}.\n" for each in differences)
     return _CARD.format(
         header=yaml.safe_dump(header),
-        what=f"a LoRA adapter for `{base}`" if adapter else f"`{base}`, fine-tuned",
-        acting="It thinks before each action. A server returns the thought as `reasoning_content`."
-        if think
-        else "It acts without thinking.",
-        commands=(_ADAPTER if adapter else _WHOLE).format(**names),
-        differences=listed and f"\n## How serving differs from training\n\n{listed}",
+        what=what,
+        acting=_THINKS if think else "It acts without thinking.",
+        commands=commands,
+        differences=f"\n## How serving differs from training\n\n{listed}" if listed else "",
     )

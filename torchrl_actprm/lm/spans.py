@@ -19,6 +19,7 @@ class Sampling:
         banned: tokens that have probability 0.
 
     Examples:
+        >>> from torchrl_actprm.lm import LanguageModel, Sampling, Span
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> lm.score([Span((1, 2), (3,), sampling=Sampling(banned=(3,)))])
         [tensor([-inf])]
@@ -37,7 +38,14 @@ class Span:
 
     Spans with one prompt are branches of it, and share one copy of it in the cache.
 
+    Args:
+        prompt: the tokens that several spans may share.
+        tokens: those that follow it.
+        start: how many of them are only context.
+        sampling: the distribution under which the rest are scored.
+
     Examples:
+        >>> from torchrl_actprm.lm import Span
         >>> Span((1, 2), (3, 4, 5), start=1).targets
         (4, 5)
     """

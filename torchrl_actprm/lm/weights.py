@@ -1,57 +1,14 @@
-"""Adapters, frozen copies of a model, and noticing that weights have changed."""
+"""Frozen copies of a model, and telling one set of weights from another."""
 
 import copy
-import re
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
-from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
-from torchrl_actprm._errors import ActPRMError
-
-
-def _other_towers(model: PreTrainedModel) -> str | None:
-    """A pattern for the modules outside the text decoder, if the model reads more than text."""
-    if model.config.get_text_config() is model.config:
-        return None
-    decoder = next(name for name, module in model.named_modules() if module is model.get_decoder())
-    return rf"(?!{re.escape(decoder)}\.).*"
-
-
-def add_lora(model: PreTrainedModel, lora: int | LoraConfig, *, towers: bool = False) -> PeftModel:
-    """A rank means that rank on the text decoder's linear layers, with alpha twice the rank.
-
-    With ``towers``, those of a vision or audio tower are adapted too.
-    """
-    if isinstance(lora, int):
-        lora = LoraConfig(
-            r=lora,
-            lora_alpha=2 * lora,
-            target_modules="all-linear",
-            exclude_modules=None if towers else _other_towers(model),
-            task_type="CAUSAL_LM",
-            fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        )
-    try:
-        return get_peft_model(model, lora)
-    except ValueError as error:
-        raise ActPRMError(f"cannot add LoRA ({error}); give a LoraConfig, or rank 0") from error
-
-
-def save(model: PreTrainedModel | PeftModel, folder: str, base_vocab_size: int | None) -> None:
-    """Write a model or its adapter. ``base_vocab_size`` is that of the stored base, if known."""
-    layers = model.get_input_embeddings(), model.get_output_embeddings()
-    adapted = any(isinstance(layer, BaseTunerLayer) for layer in layers)
-    same_size = model.config.get_text_config().vocab_size == base_vocab_size
-    if isinstance(model, PeftModel) and same_size and not adapted:
-        # Unless it is told, peft asks the hub at every save whether the embeddings were resized.
-        model.save_pretrained(folder, save_embedding_layers=False)
-    else:
-        model.save_pretrained(folder)
+_VALUES_PER_TENSOR = 2**16
 
 
 def frozen_copy(model: PreTrainedModel) -> PreTrainedModel:
@@ -74,7 +31,7 @@ def unshared(copied: nn.Module, original: nn.Module) -> list[Tensor]:
     return [parameter for parameter in copied.parameters() if id(parameter) not in shared]
 
 
-def fingerprint(parameters: Sequence[Tensor]) -> list[int]:
+def checksums(parameters: Sequence[Tensor]) -> list[int]:
     """Checksums of each tensor's bits: of all of them, and of a third, which notices a reordering.
 
     A tensor's version counter misses writes through ``.data`` and from other processes. The words
@@ -87,3 +44,31 @@ def fingerprint(parameters: Sequence[Tensor]) -> list[int]:
         words = raw.view(torch.int64) if aligned else raw
         sums += [words.sum(), words[::3].sum()]
     return torch.stack(sums).tolist() if sums else []
+
+
+def _digest(tensor: Tensor) -> bytes:
+    rows = torch.atleast_2d(tensor.detach()).flatten(0, -2)
+    sample = rows[:: max(1, rows.numel() // _VALUES_PER_TENSOR)].cpu().bfloat16()
+    return hashlib.sha256(sample.contiguous().view(torch.uint8).numpy()).digest()
+
+
+def _has_effect(name: str, weights: Mapping[str, Tensor]) -> bool:
+    """A new LoRA layer is a random matrix times a zero one, and must not make a new model."""
+    if ".lora_A." in name or ".lora_B." in name:
+        return bool(weights[name.replace(".lora_A.", ".lora_B.")].any())
+    return True
+
+
+def fingerprint_of(parts: Iterable[Mapping[str, Tensor]]) -> str:
+    """A name for the content of some state dicts. Their keys, order and repeats do not count.
+
+    It hashes evenly spaced rows of every tensor, rounded to bf16. So it reads little even of a
+    large model, and does not depend on the device or the precision.
+    """
+    digests = {
+        _digest(tensor)
+        for weights in parts
+        for name, tensor in weights.items()
+        if _has_effect(name, weights)
+    }
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()

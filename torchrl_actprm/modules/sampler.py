@@ -33,6 +33,10 @@ class ThoughtSampler(Proposer):
         seed: with the episode, the turn and the candidate, decides each thought.
 
     Examples:
+        >>> from torchrl_actprm.data import Episode, Message
+        >>> from torchrl_actprm.envs import LogReplayEnv, get_objects
+        >>> from torchrl_actprm.lm import LanguageModel
+        >>> from torchrl_actprm.modules import ThoughtSampler
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> log = Episode((Message("user", "Hello?"), Message("assistant", "Hi.")))
         >>> step = ThoughtSampler(lm, num_thoughts=2)(LogReplayEnv([log]).reset())

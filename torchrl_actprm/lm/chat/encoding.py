@@ -19,9 +19,10 @@ from torchrl_actprm.data.reply import Thought, Tokens, View
 from torchrl_actprm.data.values import Record, dumps
 from torchrl_actprm.data.worked_examples import WorkedExample
 from torchrl_actprm.lm.chat import serving
-from torchrl_actprm.lm.chat.fitting import naming_the_cause
-from torchrl_actprm.lm.chat.forms import FORMS_VERSION, TOOL
+from torchrl_actprm.lm.chat.forms import TOOL
+from torchrl_actprm.lm.chat.overflow import why_too_long
 from torchrl_actprm.lm.chat.template import Template
+from torchrl_actprm.lm.chat.versions import FORMS_VERSION
 from torchrl_actprm.lm.spans import Sample, Sampling
 
 _Shown = tuple[Message | None, tuple[WorkedExample, ...]]  # A revealed action, and examples.
@@ -39,18 +40,21 @@ class Chat:
         max_tokens: the context length.
         vocab_size: the number of logits, where that is not the tokenizer's size.
         end_tokens: further tokens with which the model may end a turn.
+        optional_thoughts: whether an agent that does not think starts with an empty thought. A
+            model that is trained with thought dropout needs this.
         forms_version: of the rules that choose the forms of thoughts and calls. A saved model
             keeps the version that it was trained with.
 
     Attributes:
         opening: the forced tokens before a thought.
         empty_thought: a thought's delimiters with nothing between them.
-        optional_thoughts: whether the model was trained to act after an empty thought too.
         end_tokens: those that end a turn.
         counts: of the ``prompts`` rendered, those ``windowed`` to fit, and the observations
             ``shortened`` in them.
 
     Examples:
+        >>> from torchrl_actprm.data import Message
+        >>> from torchrl_actprm.lm import LanguageModel
         >>> chat = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").chat
         >>> chat.decode(chat.action_tokens(Message("assistant", "turn left")))
         'turn left<|im_end|>'
@@ -64,13 +68,14 @@ class Chat:
         max_tokens: int,
         vocab_size: int | None = None,
         end_tokens: Sequence[int] = (),
+        optional_thoughts: bool = False,
         forms_version: int = FORMS_VERSION,
     ) -> None:
         self.tokenizer = tokenizer
         self.context: Final = context
         self.max_tokens: Final = max_tokens
         self.counts: Counter[str] = Counter()
-        self.optional_thoughts = False
+        self.optional_thoughts = optional_thoughts
         self._size = len(tokenizer) if vocab_size is None else vocab_size
         self._further_ends = tuple(end_tokens)
         self._probe(forms_version)
@@ -121,19 +126,26 @@ class Chat:
             "keeps_thoughts": self._thoughts.kept,
         }
 
+    @property
+    def reply_markup(self) -> set[int]:
+        """The control tokens that replies hold, around a thought or a call and at their end."""
+        call = self.action_tokens(Message("assistant", tool_calls=(ToolCall("look"),)))
+        tokens = {*self.empty_thought, *call, *self._turn_end}
+        return tokens & self.tokenizer.added_tokens_decoder.keys()
+
     def preserves_prefixes(self, *, think: bool, tools: bool) -> bool:
         """Whether the next prompt begins with the last prompt and its reply, in a short talk."""
         call = Message("assistant", tool_calls=(ToolCall("look"),)), Message("tool", "A door.")
         reply = Message("assistant", "Done."), Message("user", "Again.")
-        schema = dumps(TOOL)
+        turns, schemas = ([call, reply, reply], [dumps(TOOL)]) if tools else ([reply, reply], [])
         messages: Messages = Message("system", "Be brief."), Message("user", "Look.")
         thought = "I will." if think else None
         lead = self.decode(self.no_thought if thought is None else self.thought_tokens(thought))
-        for action, observation in [call] * tools + [reply, reply]:
-            said = self._template.prompt(messages, [schema] * tools) + lead
+        for action, observation in turns:
+            said = self._template.prompt(messages, schemas) + lead
             said += self._template.action_text(action)
             messages += (action.action(thought=thought), observation)
-            if not self._template.prompt(messages, [schema] * tools).startswith(said):
+            if not self._template.prompt(messages, schemas).startswith(said):
                 return False
         return True
 
@@ -167,19 +179,26 @@ class Chat:
         room = len(self.empty_thought) + self.context.thought_tokens + action_room
         rendered: dict[Messages, Tokens] = {}
 
-        def fits(messages: Messages) -> bool:
+        def with_shown(messages: Messages) -> Messages:
             action, examples = shown or (None, ())
             if action is None:
-                dressed = with_examples(messages, examples)
-            else:
-                dressed = with_hindsight(messages, action, examples)
-            text = self._template.prompt(dressed, state.tools)
+                return with_examples(messages, examples)
+            return with_hindsight(messages, action, examples)
+
+        def fits(messages: Messages) -> bool:
+            text = self._template.prompt(with_shown(messages), state.tools)
             if (tokens := self._tokenize_within(text, self.max_tokens - room)) is not None:
                 rendered[messages] = tokens
             return tokens is not None
 
-        with naming_the_cause(self, state, action_room, shown):
+        try:
             window = fit(state.messages, self.context, limit=self.max_tokens, fits=fits)
+        except ActPRMError as error:
+            if "do not fit a context" not in str(error):
+                raise
+            context = replace(self.context, max_tokens=self.max_tokens)
+            cause = why_too_long(self.tokenizer, context, state, action_room, with_shown(()))
+            raise ActPRMError(cause) from error
         return window, rendered[window.messages]
 
     def _fit(self, state: Conversation, action_room: int, shown: _Shown | None) -> Tokens:
@@ -227,11 +246,8 @@ class Chat:
         return self._encode(self._template.action_text(action)) + end
 
     def reads_back(self, action: Message) -> bool:
-        """Whether the model, by writing these calls exactly, would make as many."""
-        if self._template.forms.calls.syntax is None:
-            return True
-        read = self._template.read_action(self._template.action_text(action).strip())
-        return len(read.tool_calls) == len(action.tool_calls)
+        """Whether the model, by writing this action's tokens, would make its calls."""
+        return self._template.reads_back(action)
 
     def thought_tokens(self, thought: str) -> Tokens:
         """A logged thought's tokens, with its delimiters."""

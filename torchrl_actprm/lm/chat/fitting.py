@@ -1,88 +1,39 @@
-"""The logged steps that no prompt can hold, and what takes up the room.
+"""The logged steps that a model cannot be trained on: too long, or with calls it cannot write."""
 
-Old turns drop out of a prompt and observations are shortened. The system messages, the tools, the
-action and the worked examples stay whole, so only they can make a step too long.
-"""
-
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
-from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.data.conversation import Conversation, Episode, Message, as_text, task_length
+from torchrl_actprm._errors import ActPRMError, ActPRMWarning
+from torchrl_actprm.data.conversation import Conversation, Episode, Message, task_length
 from torchrl_actprm.data.hindsight import with_hindsight
 from torchrl_actprm.data.worked_examples import WorkedExample
-
-if TYPE_CHECKING:
-    from torchrl_actprm.lm.chat.encoding import Chat
+from torchrl_actprm.lm.chat.encoding import Chat
+from torchrl_actprm.lm.chat.overflow import message_tokens
 
 # Upper bounds: the characters of a fully shortened message, and the tokens of its markup.
 _SHORTENED, _MARKUP = 80, 32
 
 
-def _tokens(chat: "Chat", texts: Iterable[str]) -> int:
-    return len(chat.tokenizer.encode("\n".join(texts), add_special_tokens=False, verbose=False))
-
-
-@contextmanager
-def naming_the_cause(
-    chat: "Chat",
-    state: Conversation,
-    action_room: int,
-    shown: tuple[Message | None, Sequence[WorkedExample]] | None,
-) -> Iterator[None]:
-    """Add to the error of a prompt that is too long what takes up its room.
-
-    Args:
-        chat: the model's rendering.
-        state: the conversation so far.
-        action_room: the tokens that are kept free for the action.
-        shown: the action that the prompt reveals, if any, and its worked examples.
-    """
-    try:
-        yield
-    except ActPRMError as error:
-        if "do not fit a context" not in str(error):
-            raise
-        action, examples = shown or (None, ())
-        added = with_hindsight((), action or Message("assistant"), examples) if shown else ()
-        raise ActPRMError(_why_too_long(chat, state, action_room, added)) from error
-
-
-def _why_too_long(
-    chat: "Chat", state: Conversation, action_room: int, added: Sequence[Message]
-) -> str:
-    """The parts that cannot be shortened, largest first, and what to do about the largest."""
-    head, context = task_length(state.messages), chat.context
-    last = max([head - 1, *(i for i, m in enumerate(state.messages) if m.role == "assistant")])
-    first, later = (
-        _tokens(chat, (m.content or "" for m in messages if m.role == "system"))
-        for messages in (state.messages[:head], state.messages[last + 1 :])
-    )
-    is_logged = action_room > context.action_tokens
-    parts = [
-        (_tokens(chat, state.tools), f"{len(state.tools)} tools", "offer fewer tools"),
-        (first, "the system prompt", "shorten the system prompt"),
-        (later, "a system message in mid-episode", "shorten that message"),
-        (context.thought_tokens, "the thought", "lower --thought-tokens"),
-        (action_room, "the action", "shorten the action" if is_logged else "lower --action-tokens"),
-        (
-            _tokens(chat, map(_whole_text, added)),
-            "the worked examples and the revealed action",
-            "give shorter --examples or actions",
-        ),
-    ]
-    parts = sorted((part for part in parts if part[0]), reverse=True)
-    sizes = ", ".join(f"{size} for {name}" for size, name, _ in parts)
-    return (
-        f"the prompt and the reply do not fit a context of {chat.max_tokens} tokens, of which they "
-        f"need {sizes}; {parts[0][2]}, or raise max_tokens if the model allows it"
-    )
-
-
-def _whole_text(message: Message) -> str:
-    return (message.thought or "") + as_text(message)
+def skip_broken_calls(chat: Chat, episodes: Sequence[Episode]) -> list[Episode]:
+    """The episodes, in which a call that would not read back is only context, and no step."""
+    if chat.forms_version < 3:  # A run that began with earlier forms must resume on the same steps.
+        return list(episodes)
+    kept, skipped = [], 0
+    for episode in episodes:
+        messages = list(episode.messages)
+        for index in episode.step_indices:
+            if not chat.reads_back(messages[index]):
+                messages[index] = replace(messages[index], trained=False)
+                skipped += 1
+        kept.append(replace(episode, messages=tuple(messages)))
+    if skipped:
+        message = (
+            f"skipped {skipped} steps whose calls would not be read back as they were logged: "
+            "their arguments are cut off, or hold what the model's chat template cannot write"
+        )
+        warnings.warn(message, ActPRMWarning, stacklevel=2)
+    return kept
 
 
 def _shortened(message: Message) -> Message:
@@ -112,7 +63,7 @@ class FitCheck:
 
     def __init__(
         self,
-        chat: "Chat",
+        chat: Chat,
         *,
         examples: Sequence[WorkedExample] | None,
         scored_after: Sequence[WorkedExample] = (),
@@ -121,7 +72,7 @@ class FitCheck:
         self._chat, self._examples, self._thoughts = chat, examples, thoughts
         self._scored_after = scored_after
         shown = with_hindsight((), Message("assistant"), examples or scored_after)
-        self._shown = _tokens(chat, map(_whole_text, shown)) + _MARKUP * len(shown)
+        self._shown = message_tokens(chat.tokenizer, shown) + _MARKUP * len(shown)
         self._opening: tuple[Conversation, int] | None = None
 
     def _opening_length(self, opening: Conversation) -> int:

@@ -1,8 +1,6 @@
 """The forms of thought and tool call that go with a chat template, found by probing it.
 
-A model must be prompted in the forms that it was trained with, so the rules have a version, which a
-saved model records. Version 1 takes a template's own calls only if they are JSON, and leaves
-``enable_thinking`` unset. What an existing version finds must never change.
+Saved models depend on what the probes find. To change that, add a version to ``versions.py``.
 """
 
 import json
@@ -10,6 +8,8 @@ import re
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data import tool_calls
@@ -19,7 +19,6 @@ from torchrl_actprm.data.values import Record, dumps
 from torchrl_actprm.lm.chat.call_syntax import CALL_SYNTAXES, read_calls
 from torchrl_actprm.lm.chat.stock import StockTemplate, call_record, result_record
 
-FORMS_VERSION = 2
 _THOUGHT, _ACTION, _RESULT = "probed-thought", "probed-action", "probed-result"
 USER = {"role": "user", "content": "probed-question"}
 _REPLY = {"role": "assistant", "content": _ACTION}
@@ -98,7 +97,8 @@ class Forms:
         thoughts: their form.
         calls: their form.
         turn_end: what follows an action.
-        has_system: whether the template shows a system message.
+        has_system: whether the template shows a system message at the start.
+        has_later_system: whether it shows a later one too, in its place.
         user_opens: whether a user's message must come first.
         alternates: whether two assistant turns need a user's message between them.
     """
@@ -107,6 +107,7 @@ class Forms:
     calls: CallForm
     turn_end: str
     has_system: bool
+    has_later_system: bool
     user_opens: bool
     alternates: bool
 
@@ -115,9 +116,17 @@ def _shared(*texts: str) -> int:
     return len(commonprefix(texts))  # noqa: RUF071 (these are not paths)
 
 
-class _Probes:
-    def __init__(self, stock: StockTemplate, version: int) -> None:
-        self.stock, self.version, self.probe = stock, version, stock.probe
+class Probes:
+    """Finds a template's forms, by rendering short conversations with it."""
+
+    sets_thinking = escapes_strings = True
+    thought_fields: tuple[str, ...] = ("reasoning_content", "thinking")
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.stock = StockTemplate(
+            tokenizer, sets_thinking=self.sets_thinking, escapes_strings=self.escapes_strings
+        )
+        self.probe = self.stock.probe
         self.before, found, self.after = self.probe([USER, _REPLY]).partition(_ACTION)
         if not found:
             raise ActPRMError("the model's chat template cannot render a question and its answer")
@@ -125,12 +134,12 @@ class _Probes:
         later = self.probe([USER, _REPLY, USER], prompt=True)
         self.past, _, self.following = later.partition(_ACTION)
 
-    def _end(self, written: str, following: str) -> str:
+    def end(self, written: str, following: str) -> str:
         """Where the template ends no turn, as GLM's, the next speaker's header does."""
         opens = any(not following[:at].strip() for at, _ in self.stock.controls_in(following))
-        return following if self.version > 1 and not written.strip() and opens else written
+        return following if not written.strip() and opens else written
 
-    def _json_calls(self) -> CallForm | None:
+    def json_calls(self) -> CallForm | None:
         """Calls whose JSON can be read back, and put in the place of a plain reply."""
         form = CallForm(native=True, head=self.before, tail=self.after)
         call = form.write(self.stock, _CALL)
@@ -161,7 +170,8 @@ class _Probes:
         reply_lead = self.before[len(head) :]
         # Nemotron's template starts a call on a new line, unless a thought has done so.
         blank = "</think>\n\n" in self.probe([USER, turn | {"reasoning_content": _THOUGHT}])
-        head += "\n" * (called.startswith(head + "\n") and head.endswith("</think>") and not blank)
+        if called.startswith(head + "\n") and head.endswith("</think>") and not blank:
+            head += "\n"
         rest, tail = called[len(head) :], self.after
         if not rest.endswith(tail):  # A call has an end of its own.
             tail = rest[max((at for at, _ in self.stock.controls_in(rest)), default=len(rest)) :]
@@ -170,7 +180,7 @@ class _Probes:
         shown = all(text in answered for text in ("A tool.", call, _RESULT))
         if not shown or (syntax := self._syntax(call)) is None:
             return None
-        end = self._end(tail, answered.rpartition(call)[2])
+        end = self.end(tail, answered.rpartition(call)[2])
         several = "another_tool" in self.probe([USER, call_record(_CALL, ("another_tool", {}))])
         return CallForm(
             native=True,
@@ -189,10 +199,13 @@ class _Probes:
         serves = all(part in text for part in ("A tool.", '<tool_call>\n{"name"', _RESULT))
         return CallForm(native=True) if serves else None
 
+    def calls(self) -> CallForm:
+        own = self.json_calls() or self._structured_calls() or self._described_calls()
+        return own or CallForm()
+
     def _thoughts(self, calls: CallForm) -> ThoughtForm:
-        fields = {"reasoning_content": _THOUGHT} | (
-            {"thinking": _THOUGHT} if self.version > 1 else {}
-        )
+        fields = dict.fromkeys(self.thought_fields, _THOUGHT)
+        kept = _THOUGHT in self.probe([USER, _REPLY | fields, USER], prompt=True)
         turns = [(_REPLY | fields, calls.reply_lead + _ACTION)]
         if calls.syntax is not None:  # One of Gemma 4's templates shows a thought only at a call.
             turns.append((call_record(_CALL) | fields, calls.write(self.stock, _CALL)))
@@ -200,30 +213,33 @@ class _Probes:
             before, found, after = self.probe([USER, turn]).partition(_THOUGHT)
             closing, acted, _ = after.partition(action)
             if found and acted and closing.strip() and before.startswith(self.asked):
-                kept = _THOUGHT in self.probe([USER, turns[0][0], USER], prompt=True)
                 return self._native_thoughts(before, closing, calls, kept=kept)
         if self.asked.rstrip().endswith("<think>"):
             # The template opens a thought for the model, but has no field for a finished one.
-            kept = _THOUGHT in self.probe([USER, turns[0][0], USER], prompt=True)
             return self._native_thoughts(self.asked, "\n</think>\n\n", calls, kept=kept)
+        return self.unwritten_thoughts(calls)
+
+    def unwritten_thoughts(self, calls: CallForm) -> ThoughtForm:
+        """The form that a template shows it knows, although it writes no thought."""
         unthinking = self.probe([USER], prompt=True, enable_thinking=False)
-        if self.version > 1 and (empty := re.search(r"<think>\n(\n</think>\n*)\Z", unthinking)):
+        if empty := re.search(r"<think>\n(\n</think>\n*)\Z", unthinking):
             # The template knows a thought only as the empty one that turns thinking off.
             before = self.asked + "<think>\n"
             return self._native_thoughts(before, empty[1], calls, kept=False)
-        if self.version > 1 and {"<|channel>", "<channel|>"} <= self.stock.controls:
+        if {"<|channel>", "<channel|>"} <= self.stock.controls:
             # Gemma 4's first templates only remove thoughts.
             before = self.asked + "<|channel>thought\n"
             return self._native_thoughts(before, "\n<channel|>", calls, kept=False)
         return ThoughtForm()
 
+    def marker(self, closing: str) -> str:
+        return next((word for _, word in self.stock.controls_in(closing)), closing.strip())
+
     def _native_thoughts(
         self, before: str, closing: str, calls: CallForm, *, kept: bool
     ) -> ThoughtForm:
         past, last = (text.removesuffix(calls.reply_lead) for text in (self.past, self.before))
-        shared, marker = _shared(past, before), closing.strip()
-        if self.version > 1:
-            marker = next((word for _, word in self.stock.controls_in(closing)), marker)
+        shared = _shared(past, before)
         # Some templates put an empty thought into the last turn, or all. Ours takes its place.
         fillers = {text[shared:] for text in (last, past, calls.head or last)} - {""}
         return ThoughtForm(
@@ -231,29 +247,30 @@ class _Probes:
             kept=kept,
             opening=before[len(self.asked) :],
             closing=closing,
-            marker=marker,
+            marker=self.marker(closing),
             past_opening=before[shared:],
             fillers=tuple(sorted(sorted(fillers), key=len, reverse=True)),
         )
 
+    def has_later_system(self) -> bool:
+        """Templates drop such a message, move it to the start, or refuse it."""
+        first, later = ({"role": "system", "content": text} for text in (_THOUGHT, _RESULT))
+        order = re.compile(f"{_THOUGHT}.*{USER['content']}.*{_RESULT}", re.DOTALL)
+        talks = [first, USER, later], [first, USER, _REPLY, later, USER]
+        return all(order.search(self.probe(talk, prompt=True)) for talk in talks)
+
     def forms(self) -> Forms:
-        calls = self._json_calls()
-        if self.version > 1:
-            calls = calls or self._structured_calls() or self._described_calls()
-        calls = calls or CallForm()
+        calls = self.calls()
         header = self.past.partition(USER["content"])[2].removeprefix(self.after)
         if calls.syntax is not None:  # In gpt-oss's, the user's turn ends in another token.
             header = header[-len(self.asked.removeprefix(self.probe([USER])) + calls.reply_lead) :]
-        greeting = self.probe([_REPLY, USER], tools=[TOOL] * calls.native)
+        greeting = self.probe([_REPLY, USER], tools=[TOOL] if calls.native else [])
         return Forms(
             thoughts=self._thoughts(calls),
             calls=calls,
-            turn_end=self._end(self.after, self.following),
+            turn_end=self.end(self.after, self.following),
             has_system=_THOUGHT in self.probe([{"role": "system", "content": _THOUGHT}, USER]),
+            has_later_system=self.has_later_system(),
             user_opens=header + _ACTION not in greeting,
             alternates=not self.probe([USER, _REPLY, _REPLY, USER]),
         )
-
-
-def probe_forms(stock: StockTemplate, version: int) -> Forms:
-    return _Probes(stock, version).forms()

@@ -12,7 +12,6 @@ from torchrl_actprm.data.values import Record
 from torchrl_actprm.lm.chat import portable
 from torchrl_actprm.lm.chat.call_syntax import CALL_SYNTAXES
 from torchrl_actprm.lm.chat.forms import USER
-from torchrl_actprm.lm.chat.stock import with_fixed_date
 from torchrl_actprm.lm.chat.template import SLOT, Template
 
 
@@ -43,6 +42,7 @@ def chat_template(template: Template, context: Context, *, think: bool = True) -
         "native_thoughts": thoughts.native,
         "native_tools": calls.native,
         "has_system": forms.has_system,
+        "has_later_system": forms.has_later_system,
         "user_opens": forms.user_opens,
         "alternates": forms.alternates,
         "user_follows": calls.user_follows,
@@ -66,7 +66,7 @@ def chat_template(template: Template, context: Context, *, think: bool = True) -
         "breaker": BREAK,
         "reserved": template.reserved,
     }
-    return portable.wrap(with_fixed_date(stock.source), variables)
+    return portable.wrap(stock.mended(stock.source), variables)
 
 
 def response_template(template: Template, end_tokens: Sequence[str]) -> Record:

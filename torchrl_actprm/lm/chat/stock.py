@@ -22,11 +22,16 @@ _FALLBACK_TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}{{ 'Assistant:\n' }}{% endif %}"
 )
 REFUSALS = (TemplateError, TypeError, ValueError)
+# The first templates of LFM2.5 put a string between quotes as it is, so that C:\new reads back with
+# a line end in it. Its later ones escape the string.
+_QUOTED = re.compile(r"""("'"|'"') \+ arg_value \+ \1""")
 
 
-def with_fixed_date(source: str) -> str:
-    source = re.sub(r"\bdate_string\b", "fixed_date", source)  # llama-server sets that variable.
-    return _TODAY.sub(lambda match: json.dumps(_DATE.strftime(match[2])), source)
+def _escaped(quoted: re.Match[str]) -> str:
+    mark = quoted[1][1]
+    escapes = {"\\": "\\\\", mark: "\\" + mark, "\n": "\\n", "\r": "\\r"}
+    calls = "".join(f".replace({old!r}, {new!r})" for old, new in escapes.items())
+    return quoted[0].replace("arg_value", "arg_value" + calls)
 
 
 def call_id(position: int) -> str:
@@ -52,17 +57,21 @@ class StockTemplate:
 
     Args:
         tokenizer: its template may be one that we exported, which is then unwrapped.
-        options: the variables that the template is given, such as ``enable_thinking``.
+        sets_thinking: whether the template is given ``enable_thinking=True``.
+        escapes_strings: whether to mend a template that quotes arguments without escaping them.
 
     Attributes:
         source: the template's Jinja.
         controls: the tokens that structure a conversation, which log text must not spell.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, **options: bool) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, *, sets_thinking: bool, escapes_strings: bool
+    ) -> None:
         if tokenizer.chat_template is None and tokenizer.eos_token is None:
             raise ActPRMError("the tokenizer has neither a chat template nor an end token")
-        self.tokenizer, self._options = tokenizer, options
+        self.tokenizer, self._escapes_strings = tokenizer, escapes_strings
+        self._options = {"enable_thinking": True} if sets_thinking else {}
         own = tokenizer.chat_template or _FALLBACK_TEMPLATE
         # A tokenizer may hold several templates, and then picks one for each call.
         self._only = (portable.unwrap(own) or own) if isinstance(own, str) else None
@@ -77,6 +86,13 @@ class StockTemplate:
     def source(self) -> str:
         return self._only or self.tokenizer.get_chat_template()
 
+    def mended(self, source: str) -> str:
+        """A template's Jinja with a fixed date, and with escaped arguments."""
+        if self._escapes_strings:
+            source = _QUOTED.sub(_escaped, source)
+        source = re.sub(r"\bdate_string\b", "fixed_date", source)  # llama-server sets that one.
+        return _TODAY.sub(lambda match: json.dumps(_DATE.strftime(match[2])), source)
+
     def render(
         self,
         records: Sequence[Record],
@@ -89,7 +105,7 @@ class StockTemplate:
         return self.tokenizer.apply_chat_template(
             list(records),
             tools=list(tools) or None,
-            chat_template=with_fixed_date(source),
+            chat_template=self.mended(source),
             add_generation_prompt=prompt,
             tokenize=False,
             **self._options | options,

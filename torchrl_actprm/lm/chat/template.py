@@ -18,8 +18,8 @@ from torchrl_actprm.data.conversation import Message
 from torchrl_actprm.data.traces import BREAK, one_line
 from torchrl_actprm.data.values import Record, dumps
 from torchrl_actprm.lm.chat import call_syntax
-from torchrl_actprm.lm.chat.forms import FORMS_VERSION, probe_forms
-from torchrl_actprm.lm.chat.stock import REFUSALS, StockTemplate, call_record, result_record
+from torchrl_actprm.lm.chat.stock import REFUSALS, call_record, result_record
+from torchrl_actprm.lm.chat.versions import PROBES
 
 SLOT = "ACTPRM_TURN_"
 _REMEMBERED_CALLS = 4096
@@ -44,10 +44,9 @@ class Template:
         reserved: the strings that log text must not be able to spell.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, version: int = FORMS_VERSION) -> None:
-        self.version = version
-        self.stock = StockTemplate(tokenizer, **{"enable_thinking": True} if version > 1 else {})
-        self.forms = probe_forms(self.stock, version)
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, version: int) -> None:
+        probes = PROBES[version](tokenizer)
+        self.stock, self.forms = probes.stock, probes.forms()
         reserved = self.stock.controls | {SLOT, *tool_calls.FALLBACK_TAGS}
         if self.forms.thoughts.native:
             reserved |= {self.forms.thoughts.marker}
@@ -104,6 +103,22 @@ class Template:
                 content = "" if calls else text
         return Message("assistant", (content or None) if calls else content, tool_calls=calls)
 
+    def reads_back(self, action: Message) -> bool:
+        """Whether the action's text reads as the same calls, with the same text in them.
+
+        Other values are not compared, since some forms write them as text and need their schemas.
+        """
+        written = self._calls(action)
+        read = self.read_action(self.action_text(action).strip()).tool_calls if written else ()
+        if [call.name for call in read] != [name for name, _ in written]:
+            return False
+        return all(
+            json.loads(call.arguments).get(key) == value
+            for call, (_, arguments) in zip(read, written, strict=True)
+            for key, value in arguments.items()
+            if isinstance(value, str)
+        )
+
     def thought_text(self, thought: str) -> str:
         """A thought as the model writes it, between its delimiters."""
         escaped = self.escape(thought)
@@ -151,8 +166,9 @@ class Template:
         if forms.user_opens and [r["role"] for r in records[first : first + 1]] != ["user"]:
             records.insert(first, {"role": "user", "content": ""})
         merged: list[Record] = []
-        for record in records:
-            if record["role"] == "system" and not forms.has_system:
+        for index, record in enumerate(records):
+            shows_system = forms.has_system and (forms.has_later_system or index < first)
+            if record["role"] == "system" and not shows_system:
                 record["role"] = "user"
             last, role = merged[-1]["role"] if merged else None, record["role"]
             joins_result = (last, role) == ("tool", "user") and not forms.calls.user_follows

@@ -10,7 +10,7 @@ from torchrl_actprm.data.reply import Tokens
 from torchrl_actprm.lm.spans import Span, TokenCount
 
 # Yields the live sequences' next logits, and is sent the next token of each that goes on.
-Decoding = Generator[Tensor, dict[int, int], None]
+DecodeSteps = Generator[Tensor, dict[int, int], None]
 
 
 class Features(NamedTuple):
@@ -22,6 +22,8 @@ class Features(NamedTuple):
         rows: for each span, the row of both tensors that predicts each of its targets.
 
     Examples:
+        >>> import torch
+        >>> from torchrl_actprm.lm import Features
         >>> Features(torch.zeros(3, 50), torch.zeros(3, 8), [[0, 1], [0, 2]]).rows[1]
         [0, 2]
     """
@@ -38,6 +40,7 @@ class Engine(Protocol):
     state and hindsight prompts, that an engine may cache apart.
 
     Examples:
+        >>> from torchrl_actprm.lm import LanguageModel
         >>> from torchrl_actprm.lm.engine.plain import PlainEngine
         >>> name = "HuggingFaceTB/SmolLM2-135M-Instruct"
         >>> LanguageModel.from_pretrained(name, engine=PlainEngine).has_adapter
@@ -55,8 +58,8 @@ class Engine(Protocol):
     def cached(self, spans: Sequence[Span], tokens: TokenCount, cache: str) -> Features:
         """Features without a graph."""
 
-    def decode(self, prompts: Sequence[Tokens], tokens: TokenCount, cache: str) -> Decoding:
+    def decode(self, prompts: Sequence[Tokens], tokens: TokenCount, cache: str) -> DecodeSteps:
         """A generator of the live prompts' next logits. It is sent ``{prompt number: token}``."""
 
-    def forget(self, keep: str | None = None) -> None:
-        """Free whatever is cached, but for the cache of this name."""
+    def forget(self) -> None:
+        """Free whatever is cached."""

@@ -10,9 +10,10 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
+from torch.utils.checkpoint import checkpoint
 
 # These all divide by the root mean square, and multiply by their weight.
 _PLAIN_NORMS = {
@@ -57,6 +58,11 @@ def _norm(layer: Any, x: Tensor) -> Tensor:
     return rms_norm(x, layer.weight.shape, layer.weight, layer.variance_epsilon)
 
 
+def _experts(layer: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Peft adds the adapter to a copy of all the experts. No graph may keep one for each layer."""
+    return checkpoint(partial(type(layer).forward, layer), *args, use_reentrant=False, **kwargs)
+
+
 def _is_plain_lora(layer: Any) -> bool:
     if not (isinstance(layer, LoraLayer) and isinstance(layer.base_layer, nn.Linear)):
         return False
@@ -66,8 +72,12 @@ def _is_plain_lora(layer: Any) -> bool:
 
 def fuse(model: nn.Module) -> None:
     """Switch the layers that have a faster form over to it, in place."""
+    nested = {layer.base_layer for layer in model.modules() if isinstance(layer, ParamWrapper)}
     for layer in model.modules():
-        if _is_plain_lora(layer):
+        if isinstance(layer, ParamWrapper):
+            if layer not in nested:
+                layer.forward = partial(_experts, layer)
+        elif _is_plain_lora(layer):
             layer.forward = partial(_lora, layer, *layer.active_adapters)  # type: ignore[misc]
         elif type(layer).__name__ in _PLAIN_NORMS:
             layer.forward = partial(_norm, layer)

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from torchrl_actprm.data.reply import Tokens
 from torchrl_actprm.lm.engine.attention import following
-from torchrl_actprm.lm.engine.base import Decoding, Features
+from torchrl_actprm.lm.engine.base import DecodeSteps, Features
 from torchrl_actprm.lm.engine.recompute import recomputing
 from torchrl_actprm.lm.spans import Span, TokenCount
 
@@ -56,7 +56,7 @@ class PlainEngine:
         # Padding would enter a recurrent state, or shift positions that the model counts itself.
         self._pads = "position_ids" in self._accepted and not getattr(model, "_is_stateful", False)
 
-    def forget(self, keep: str | None = None) -> None:
+    def forget(self) -> None:
         """Nothing outlives a call."""
 
     def head(self, features: Tensor) -> Tensor:
@@ -148,7 +148,7 @@ class PlainEngine:
         logits, batch.cache = self._next(ids, batch.mask, batch.cache)
         return logits
 
-    def decode(self, prompts: Sequence[Tokens], tokens: TokenCount, cache: str) -> Decoding:
+    def decode(self, prompts: Sequence[Tokens], tokens: TokenCount, cache: str) -> DecodeSteps:
         sequences, batches = dict(enumerate(prompts)), dict[tuple[bool, int], _Batch]()
         while True:
             sides: defaultdict[tuple[bool, int], dict[int, Tokens]] = defaultdict(dict)

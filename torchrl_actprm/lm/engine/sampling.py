@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from torchrl_actprm.lm.engine.base import Decoding
+from torchrl_actprm.lm.engine.base import DecodeSteps
 from torchrl_actprm.lm.engine.logits import draw, log_distribution
 from torchrl_actprm.lm.spans import Sample, Sampling
 
 
 def sample(
-    decoding: Decoding,
+    decoding: DecodeSteps,
     seeds: Sequence[int],
     *,
     max_tokens: int,

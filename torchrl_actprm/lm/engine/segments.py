@@ -291,7 +291,7 @@ class SegmentedBackward:
         self._shared = _SharedKV(_shared_nodes(tree, cuts, np.concatenate(earlier).tolist()))
         self._missing = np.ones(len(self._shared.nodes), dtype=bool)
 
-    @memory.advising(memory.SHARED)
+    @memory.out_of_memory_hint(memory.SHARED)
     def borrow(self, cache: PrefixCache) -> None:
         """Copy the shared states that a cache of the same weights holds already."""
         tree, nodes = self._tree, self._shared.nodes
@@ -314,7 +314,7 @@ class SegmentedBackward:
         ahead = [missing[start : start + self._budget] for start in starts]
         passes = [np.arange(*ends) for ends in pairwise(self._cuts)]
         forks = _forks(self._tree, ahead + passes)
-        with memory.advising(memory.SHARED), torch.no_grad(), precision():
+        with memory.out_of_memory_hint(memory.SHARED), torch.no_grad(), precision():
             for nodes in ahead:
                 Segment(self._model, self._tree, nodes, self._shared, forks).forward()
             self._shared.make_room_for_gradients()

@@ -17,28 +17,6 @@ def common_length(a: Tokens, b: Tokens) -> int:
     return int(differs[0]) if len(differs) else size
 
 
-def split(sequences: Sequence[Tokens], budget: int, extra: Sequence[int] = ()) -> list[list[int]]:
-    """Indices of the sequences, in groups whose trees have about ``budget`` tokens.
-
-    A new tree must compute again the prefix that it shares with the last one. So a tree grows past
-    the budget until that prefix is at most a quarter of it. ``extra`` has, for each sequence,
-    the tokens of any side branches that must stay with it.
-    """
-    groups: list[list[int]] = []
-    size, last = 0, ()  # type: tuple[int, Tokens]
-    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
-        sequence = sequences[index]
-        shared = common_length(last, sequence)
-        branches = extra[index] if extra and sequence != last else 0
-        new = len(sequence) - shared + branches
-        if not groups or (new and size + new > budget and 4 * shared <= size):
-            groups.append([])
-            size, new = 0, len(sequence) + branches
-        groups[-1].append(index)
-        size, last = size + new, sequence
-    return groups
-
-
 def split_groups(groups: Sequence[Sequence[Tokens]], limit: int | None) -> list[list[int]]:
     """Indices of whole groups, in parts whose trees have at most ``limit`` tokens, or one context.
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from torchrl_actprm.data.reply import Tokens
-from torchrl_actprm.lm.engine.base import Decoding, Features
+from torchrl_actprm.lm.engine.base import DecodeSteps, Features
 from torchrl_actprm.lm.engine.cache import PrefixCache
 from torchrl_actprm.lm.engine.recompute import recomputing
 from torchrl_actprm.lm.engine.recurrent import recurrent_layers
@@ -36,22 +36,21 @@ class TreeEngine:
     def __init__(
         self, model: PreTrainedModel, memory: MemoryBudget | None = None, cuda_graphs: bool = False
     ) -> None:
-        self.model, self._cuda_graphs = model, cuda_graphs
-        self._cache_tokens = None if memory is None else memory.cache_tokens
-        self._shared_tokens = None if memory is None else memory.shared_tokens
+        self.model, self._memory, self._cuda_graphs = model, memory, cuda_graphs
         self._is_recurrent = bool(recurrent_layers(model))
         self._caches: dict[str, PrefixCache] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_caches": {}}
 
-    def forget(self, keep: str | None = None) -> None:
-        self._caches = {name: cache for name, cache in self._caches.items() if name == keep}
+    def forget(self) -> None:
+        self._caches = {}
 
     def _cache(self, name: str, tokens: TokenCount, prompts: Sequence[Tokens]) -> PrefixCache:
         """A cache never shrinks, so one that would outgrow the budget is replaced."""
         shape = len(set(prompts)), max(map(len, prompts))
-        known, limit = self._caches.get(name), self._cache_tokens
+        known = self._caches.get(name)
+        limit = None if self._memory is None else self._memory.cache_tokens
         if known is None or (limit is not None and known.size_for(*shape) > limit):
             self._caches[name] = PrefixCache(self.model, tokens, recurrent=self._is_recurrent)
         return self._caches[name]
@@ -90,7 +89,8 @@ class TreeEngine:
         if self._is_recurrent:  # A cache lacks the states at which a tree's segments meet.
             self.forget()
         sequences = [[span.inputs for span in group] for group in groups]
-        for part in split_groups(sequences, self._shared_tokens):
+        limit = None if self._memory is None else self._memory.shared_tokens
+        for part in split_groups(sequences, limit):
 
             def loss_of_part(members: list[int], own: Features, part: list[int] = part) -> Tensor:
                 return loss([part[member] for member in members], own)
@@ -136,7 +136,7 @@ class TreeEngine:
         hidden = store.hidden(list(row_of))
         return Features(hidden, hidden, rows)
 
-    def decode(self, prompts: Sequence[Tokens], tokens: TokenCount, cache: str) -> Decoding:
+    def decode(self, prompts: Sequence[Tokens], tokens: TokenCount, cache: str) -> DecodeSteps:
         store = self._cache(cache, tokens, prompts)
         live = branches = store.open([(prompt, ()) for prompt in prompts])
         if self.model.device.type in STATIC_DEVICES and not self._is_recurrent:
