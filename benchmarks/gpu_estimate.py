@@ -146,7 +146,8 @@ def load(options: argparse.Namespace) -> tuple[LanguageModel, float]:
     size = sum(p.nbytes for p in model.parameters())
     size -= linear * {"none": 0, "int8": 1, "nf4": 2 - _NF4_BYTES}[options.quantize]
     tokenizer = workloads.word_tokenizer("system user assistant", 1000)
-    with patch.object(memory, "free_memory", lambda *_: (options.gib - RUNTIME_GIB) * GIB - size):
+    saved = sum(p.nbytes for p in model.parameters()) - size  # What quantizing would free.
+    with patch.object(memory, "capacity", lambda *_: (options.gib - RUNTIME_GIB) * GIB + saved):
         context = Context(max_tokens=options.tokens)
         lm = LanguageModel(model, tokenizer, context=context)
     lm._precision = nullcontext  # The meta device has no autocast.
@@ -229,7 +230,7 @@ def main(arguments: list[str] | None = None) -> None:
     add("--layers", type=int, help="fewer than the model's, for a quick look")
     add("--json", action="store_true")
     options = parser.parse_args(arguments)
-    with patch.object(weights, "fingerprint", lambda _: []):  # There are no numbers to sum.
+    with patch.object(weights, "checksums", lambda _: []):  # There are no numbers to sum.
         found = measure(options)
     lines = (f"{name.replace('_', ' '):32}{value:8.5g}" for name, value in found.items())
     print(json.dumps(vars(options) | found) if options.json else "\n".join(lines))

@@ -140,6 +140,7 @@ def test_a_wrong_reward_is_refused(lm, values, cause):
 
 @pytest.mark.parametrize(("text", "dropout"), [("red ball", 0.0), ("red ball", 0.3), ("", 0.0)])
 def test_the_loss_on_text_and_with_thought_dropout(lm, text, dropout):
+    lm.chat.optional_thoughts = True
     batch = step(Fixed(text), ActionScorer(lm), BanditWeights())
     ActPRMLoss(lm, thought_dropout=dropout, max_ratio=2).backward(batch)
     found = tiny.gradient(lm)
@@ -154,7 +155,11 @@ def test_the_loss_on_text_and_with_thought_dropout(lm, text, dropout):
 def test_after_thought_dropout_a_saved_agent_acts_after_the_empty_thought(model_folder, tmp_path):
     trained = LanguageModel.from_pretrained(model_folder, lora=2, context=tiny.CONTEXT)
     assert trained.chat.no_thought == ()
-    ActPRMLoss(trained, thought_dropout=0.1)
+    with pytest.raises(ActPRMError, match="optional_thoughts=True"):
+        ActPRMLoss(trained, thought_dropout=0.1)
+    trained = LanguageModel.from_pretrained(
+        model_folder, lora=2, context=tiny.CONTEXT, optional_thoughts=True
+    )
     trained.save(tmp_path)
     lm = LanguageModel.from_pretrained(tmp_path)
     (reply,) = get_objects(step(Agent(lm, think=False)), "action")

@@ -21,7 +21,7 @@ from torchrl_actprm.collectors.weights import language_models, take_up, trainabl
 from torchrl_actprm.collectors.workers import own_share
 from torchrl_actprm.envs.base import POSITION, TextEnv
 from torchrl_actprm.envs.position import PositionTracker
-from torchrl_actprm.lm.weights import fingerprint
+from torchrl_actprm.lm.weights import checksums
 
 
 class _RayWorker(WorkerCollector):
@@ -119,7 +119,7 @@ class RemoteCollector(RayCollectorHooks, RayCollector):
             raise ActPRMError("call update_policy_weights_() without arguments")
         tensors = trainable(self._learner)
         versions = [lm.version for lm in language_models(self._learner)]
-        if (mark := (versions, fingerprint(tensors) if tensors else [])) != self._sent:
+        if (mark := (versions, checksums(tensors))) != self._sent:
             self._sent, stored = mark, ray.put([tensor.detach().cpu() for tensor in tensors])
             self._taking += [w.take.remote(stored, versions) for w in self.remote_collectors]
         if self._taking:

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from torchrl_actprm._torchrl import queue_writer
+from torchrl_actprm.collectors.weights import language_models
 from torchrl_actprm.envs.base import TextEnv, base_env
 
 _IDLE_STEP_SECONDS = 0.02
@@ -61,6 +62,8 @@ def copies(
     learner's, and change in the middle of a reply. One pickled into a factory would fill the pipe
     to a worker that died at its start, and block the learner.
     """
+    for lm in language_models(policy):
+        lm.memory.workers = workers
     with tempfile.TemporaryDirectory(prefix="actprm-") as folder:
         env_path, policy_path = Path(folder, "env"), Path(folder, "policy")
         torch.save(env, env_path, pickle_module=cloudpickle)

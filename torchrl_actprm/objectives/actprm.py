@@ -70,7 +70,7 @@ class ActPRMLoss(TreeLoss):
         critic_coeff: weighs its squared error.
         thought_dropout: the share of each step's weight that trains its action after an empty
             thought. The loss is the mean over dropping thoughts at this rate, so nothing is
-            drawn. Above 0, ``Agent(think=False)`` acts after that empty thought from then on.
+            drawn. Above 0, the model needs ``optional_thoughts=True``.
 
     Examples:
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -113,8 +113,9 @@ class ActPRMLoss(TreeLoss):
         check_range("thought_dropout", thought_dropout, 0, 1)
         if thought_dropout and view == "hindsight":
             raise ActPRMError("thought_dropout needs the state view, which trains the action")
+        if thought_dropout and not lm.chat.no_thought:
+            raise ActPRMError("thought_dropout needs a LanguageModel with optional_thoughts=True")
         self.view, self.max_ratio, self.thought_dropout = view, max_ratio, thought_dropout
-        lm.chat.optional_thoughts |= thought_dropout > 0
         self.examples = read_examples() if examples is None else tuple(examples)
         if kl_coeff > 0:
             lm.keep_base()

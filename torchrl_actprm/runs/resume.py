@@ -63,7 +63,7 @@ def describe(
     frozen = (p for p in lm.model.parameters() if not p.requires_grad and p.ndim == 2)
     samples = [matrix[0].bfloat16().contiguous() for matrix in frozen]  # Alike in any precision.
     shapes = [list(parameter.shape) for parameter in lm.trainable_parameters()]
-    marks = digest([shapes, weights.fingerprint(samples) if samples else []])
+    marks = digest([shapes, weights.checksums(samples) if samples else []])
     record = {"kind": kind, "model": lm.describe(), "weights": marks, "data": data}
     return record | {"ranks": ranks, "notes": dict(notes or {}), "settings": asdict(settings)}
 
@@ -106,10 +106,7 @@ def stored_settings(out: Path) -> Record:
 def keep_forms(lm: LanguageModel, out: PathLike) -> LanguageModel:
     """Give ``lm`` the forms, and the adapted layers, of the run in ``out``, if there is one."""
     if (path := Path(out, RUN_RECORD)).is_file():
-        began = read_run_record(path)["model"]
-        lm.chat.use_forms(began.get("forms_version", 1))
-        if "forms_version" not in began:
-            lm.adapt_every_tower()
+        lm.restore_rules(read_run_record(path)["model"])
     return lm
 
 

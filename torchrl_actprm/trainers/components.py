@@ -19,6 +19,8 @@ from torchrl_actprm.settings import ActPRMSettings
 
 
 def make_loss(lm: LanguageModel, critic: Critic | None, settings: ActPRMSettings) -> ActPRMLoss:
+    if settings.thought_dropout:
+        lm.chat.optional_thoughts = True
     return ActPRMLoss(
         lm,
         view=settings.view,

@@ -12,6 +12,7 @@ from torchrl_actprm.envs.replay import steps_of
 from torchrl_actprm.evaluation.diagnostics import Judge
 from torchrl_actprm.evaluation.validation import live_rows, play_validation, validation_env
 from torchrl_actprm.lm import LanguageModel
+from torchrl_actprm.lm.chat.fitting import skip_broken_calls
 from torchrl_actprm.modules import Agent
 from torchrl_actprm.relabeling.worked_examples import check_examples
 from torchrl_actprm.runs.budget import patience_of
@@ -63,6 +64,7 @@ def logged_thoughts(episodes: Sequence[Episode], settings: LogSettings) -> list[
 def split_logs(lm: LanguageModel, episodes: Sequence[Episode], settings: LogSettings) -> LogSplits:
     """Split the logs, and refuse now what would otherwise stop the run later."""
     calls_only = settings.calls_only
+    episodes = skip_broken_calls(lm.chat, episodes)
     check_actions(lm, episodes, calls_only=calls_only, fit=fit_check(lm.chat, settings))
     usable = with_steps(episodes, settings)
     train, held_out = split_by_task(usable, held_out=settings.held_out)

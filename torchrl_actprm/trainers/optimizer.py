@@ -10,7 +10,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LinearLR
 
 from torchrl_actprm._errors import ActPRMWarning, ErrorHint
-from torchrl_actprm.lm.memory import advising
+from torchrl_actprm.lm.memory import out_of_memory_hint
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.modules.critic import Critic
 from torchrl_actprm.runs.budget import is_open_ended
@@ -77,7 +77,7 @@ class Optimizer:
         values = [norm, *(value for key, value in losses.items() if key.startswith("loss"))]
         if all(self._process_group.gather(all(bool(value.isfinite()) for value in values))):
             self.moved, self._skips = True, 0
-            with advising("train an adapter, or one of a lower --lora-rank"):
+            with out_of_memory_hint("train an adapter, or one of a lower --lora-rank"):
                 self._adam.step()
         else:
             self._skip()
