@@ -4,7 +4,7 @@ Token ids are the ones that were sampled, never a re-encoding of their text. The
 because a tensor inside an object costs a file descriptor whenever it crosses processes.
 """
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 from torchrl_actprm.data.conversation import Message
@@ -30,6 +30,7 @@ class Thought:
         proposal: whether it was drawn from the state alone or in hindsight.
         frozen: whether the base model drew it, and not the policy.
         temperature: at which it was drawn.
+        drawn_by: a checksum of the policy's weights when it was drawn.
 
     Examples:
         >>> Thought(text="The order is late.").log_probs
@@ -45,6 +46,7 @@ class Thought:
     proposal: View = "state"
     frozen: bool = False
     temperature: float = 1.0
+    drawn_by: int | None = field(default=None, compare=False, repr=False)
 
     @property
     def tokens(self) -> Tokens:
@@ -78,6 +80,7 @@ class Reply:
         temperature: at which the action was drawn.
         fault: why the policy has no action, such as a server's outage. A live env then gives the
             episode up, and nothing scores the turn.
+        drawn_by: a checksum of the policy's weights, if it drew this reply from the state alone.
 
     Examples:
         >>> Reply(Message("assistant", "turn left")).message.content
@@ -92,6 +95,7 @@ class Reply:
     chosen: bool = False
     temperature: float = 1.0
     fault: str | None = None
+    drawn_by: int | None = field(default=None, compare=False, repr=False)
 
     @property
     def log_probs(self) -> tuple[float, ...]:

@@ -1,6 +1,7 @@
 """What the policies share: finding the rows in play, seeding them, and drawing thoughts."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torchrl_actprm.data.conversation import Conversation
 from torchrl_actprm.data.reply import NO_REPLY, Reply, Thought, Tokens, View
 from torchrl_actprm.envs.flags import faults, is_in_play
 from torchrl_actprm.lm.model import LanguageModel
+from torchrl_actprm.lm.weights import fingerprint
 
 SEED_KEYS = ["episode_id", "turn", "rollout"]
 
@@ -64,6 +66,11 @@ def stamp_version(tensordict: TensorDictBase, lm: LanguageModel) -> None:
     tensordict.set("weight_version", torch.full((*tensordict.batch_size, 1), lm.version))
 
 
+def weights_checksum(lm: LanguageModel) -> int:
+    """Identifies the present weights. Unlike ``lm.version``, it holds across models and runs."""
+    return derive_seed(lm.model.name_or_path, *fingerprint(lm.trainable_parameters()))
+
+
 def think(
     lm: LanguageModel,
     prompts: Sequence[Tokens],
@@ -84,7 +91,9 @@ def think(
         frozen=frozen,
         cache=proposal,
     )
-    return [
+    thoughts = [
         chat.read_thought(sample, temperature=temperature, proposal=proposal, frozen=frozen)
         for sample in samples
     ]
+    drawn_by = None if frozen else weights_checksum(lm)
+    return [replace(thought, drawn_by=drawn_by) for thought in thoughts]
