@@ -19,7 +19,6 @@ from torchrl.envs import EnvBase, TransformedEnv
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning, check_range
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm._tensordicts import get_objects, stack_objects
-from torchrl_actprm._torchrl import copy_name, is_called_by_buffered_parallel_env
 from torchrl_actprm.data.conversation import Conversation, Message
 from torchrl_actprm.data.reply import NO_REPLY, Reply
 from torchrl_actprm.envs.serialization import pack, unpack
@@ -73,8 +72,7 @@ class TextEnv(EnvBase):
     - ``episode_end``: the episode really ended. Unlike ``done``, no collector sets it.
     - ``fault``: its world failed, so that the last action has no outcome.
 
-    Its ``state_dict`` holds its position among the episodes. Copies under a ``SerialEnv`` or a
-    ``ParallelEnv`` that have the default seed take seeds of their own, until ``set_seed``.
+    Its ``state_dict`` holds its position among the episodes.
 
     Args:
         num_envs: how many episodes are played at once.
@@ -111,7 +109,7 @@ class TextEnv(EnvBase):
         self._shard = (0, 1)
         self._order: tuple[int | None, list[int]] = (None, [])
         self.resuming: Mapping[int, EpisodeSnapshot] = {}
-        self._dealt_before, self._is_seeded = 0, seed != 0
+        self._dealt_before = 0
         self._set_seed(seed)
         counter = Unbounded((size, 1), dtype=torch.int64)
         flag = Categorical(2, (size, 1), dtype=torch.bool)
@@ -163,17 +161,8 @@ class TextEnv(EnvBase):
     def shard(self, index: int, count: int) -> None:
         """Start again, and deal only every ``count``-th episode, from number ``index`` on."""
         check_range("index", index, 0, count - 1)
-        self._shard, self._is_seeded = (index, count), True
+        self._shard = (index, count)
         self._set_seed(self._seed)
-
-    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
-        self._is_seeded = True
-        return super().set_seed(seed, static_seed=static_seed)
-
-    def fake_tensordict(self) -> TensorDictBase:
-        if is_called_by_buffered_parallel_env():
-            raise ActPRMError("ParallelEnv's buffers cannot hold a Reply; pass use_buffers=False")
-        return super().fake_tensordict()
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The env's position. If it is not ``replayable``, episodes under way are left out."""
@@ -253,8 +242,6 @@ class TextEnv(EnvBase):
         mask = None if tensordict is None else tensordict.get("_reset", None)
         wanted = [True] * len(self._rows) if mask is None else mask.reshape(-1).tolist()
         self._check_reset(wanted)
-        if self._reseeded and not self._is_seeded and (name := copy_name()):
-            self.set_seed(derive_seed(name))
         if self.resuming or self._dealt_before:  # Until a step, further resets change nothing.
             started = self._restore() if self._reseeded else []
         else:

@@ -42,7 +42,9 @@ def is_in_play(observation: Conversation | None) -> bool:
 def acting(batch: TensorDictBase) -> Tensor:
     """The frames that hold a turn."""
     real = [state is not None for state in get_objects(batch, "observation")]
-    return (batch["episode"] != IDLE) & torch.tensor(real).view(*batch.shape, 1)
+    return (batch["episode"] != IDLE) & torch.tensor(real, device=batch.device).view(
+        *batch.shape, 1
+    )
 
 
 def learnable(batch: TensorDictBase) -> Tensor:
@@ -98,6 +100,12 @@ def check_batch(batch: TensorDictBase) -> None:
     _refuse(terminated & ~ended, "a step is terminated although its episode did not end")
     _refuse(ended & ~done, "an episode ended without being done")
 
+    row_ids = batch.get("row_id", None) if batch.ndim > 2 else None
+    if row_ids is not None and len(row_ids.unique()) < batch.shape[:-1].numel():
+        raise ActPRMError(
+            "copies of the env play the same episodes; collect with make_collector, or call "
+            "set_seed on the collector, the SerialEnv or the ParallelEnv"
+        )
     goes_on = (~done & acting(batch)[..., 0])[..., :-1]
     _refuse(
         goes_on & ~continues(batch),
