@@ -72,7 +72,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readmes_example(tmp_path, monkeypatch, capsys):
-    (code,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
+    code, *_ = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(LanguageModel, "from_pretrained", lambda *_, **__: tiny.language_model())
     exec(re.sub(r"(max_episodes|max_turns)=\d+", r"\1=2", code), names := {})

@@ -4,6 +4,7 @@ from torchrl_actprm._tensordicts import get_objects, stack_objects
 from torchrl_actprm.envs.registry import make_env
 from torchrl_actprm.envs.replay import LogReplayEnv
 from torchrl_actprm.envs.transforms import (
+    CandidateRewards,
     ConversationReward,
     EpisodeReturn,
     InvalidActionPenalty,
@@ -12,6 +13,7 @@ from torchrl_actprm.envs.transforms import (
 from torchrl_actprm.envs.world import WorldEnv
 
 __all__ = [
+    "CandidateRewards",
     "ConversationReward",
     "EpisodeReturn",
     "InvalidActionPenalty",

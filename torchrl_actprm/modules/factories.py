@@ -3,7 +3,13 @@
 from torchrl_actprm.data.reply import View
 from torchrl_actprm.data.worked_examples import read_examples
 from torchrl_actprm.lm.model import LanguageModel
-from torchrl_actprm.modules import ActionScorer, ThoughtReward, ThoughtSampler
+from torchrl_actprm.modules import (
+    ActionLikelihood,
+    ActionScorer,
+    JointLikelihood,
+    ThoughtReward,
+    ThoughtSampler,
+)
 from torchrl_actprm.settings import ActPRMSettings
 
 
@@ -29,10 +35,14 @@ def make_scorer(
     reward: ThoughtReward | None = None,
 ) -> ActionScorer:
     """Without a ``reward``, the policy or the base model scores."""
+    frozen = settings.scorer == "base"
+    if reward is None and settings.reward == "joint":
+        reward = JointLikelihood(lm, frozen=frozen)
+    elif reward is None:
+        reward = ActionLikelihood(lm, per_token=settings.reward == "mean", frozen=frozen)
     return ActionScorer(
         lm,
-        reward=settings.reward if reward is None else reward,
-        frozen=reward is None and settings.scorer == "base",
+        reward=reward,
         length_penalty=settings.length_penalty,
         penalize="log" if settings.rule == "em" else "reward",
         keep_best=keep_best,
