@@ -23,7 +23,7 @@ torch.manual_seed(0)
 lm = LanguageModel.from_pretrained(model, context=Context(history=0, thought_tokens=32))
 critic = Critic(lm)
 
-# A stock Collector. Each batch is [4 envs, 8 turns], so most episodes are cut, and some reach the
+# A TorchRL Collector. Each batch is [4 envs, 8 turns], so most episodes are cut, and some reach the
 # turn limit. In both cases the critic values the real next state, and GAE bootstraps from it.
 collector = make_collector(
     make_env("babyai:GoToObj", num_envs=4, max_turns=14),

@@ -22,8 +22,8 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", updates: str = "5")
     lm = LanguageModel.from_pretrained(model, context=Context(history=0, thought_tokens=32))
     critic = Critic(lm)
 
-    # A stock MultiAsyncCollector. Its worker has its own copy of the model, is sent only the
-    # adapter, and takes that up between turns.
+    # A TorchRL MultiAsyncCollector. Its worker has its own copy of the model, is sent only the
+    # adapter, and loads it between turns.
     collector = make_collector(
         make_env("babyai:GoToObj", num_envs=4, max_turns=14),
         Agent(lm),

@@ -41,8 +41,7 @@ collector = Collector(
     use_buffers=False,
     auto_register_policy_transforms=False,
 )
-# A transformer cannot run under GAE's vmap, so the critic writes its values first.
-advantage = GAE(gamma=0.9, lmbda=0.9, value_network=None, average_gae=True)
+advantage = GAE(gamma=0.9, lmbda=0.9, value_network=critic, average_gae=True)
 # Not a LazyMemmapStorage, which cannot hold conversations.
 buffer = ReplayBuffer(
     storage=LazyTensorStorage(24), sampler=SamplerWithoutReplacement(), batch_size=12
@@ -55,7 +54,7 @@ optimizer = torch.optim.Adam(
 logger = CSVLogger("stock", log_dir="runs")
 
 for update, batch in enumerate(collector, 1):
-    buffer.extend(advantage(critic(batch)).reshape(-1))
+    buffer.extend(advantage(batch).reshape(-1))
     for minibatch in buffer:
         loss_module.backward(minibatch)
         optimizer.step()

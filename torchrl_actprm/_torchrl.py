@@ -4,43 +4,18 @@ The hooks that they document for subclasses, such as an env's ``_step``, are not
 fails when one of these names goes, and ``pyproject.toml`` bounds both versions.
 """
 
-import inspect
-import multiprocessing
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 from tensordict import TensorDictBase
+from tensordict.nn import InteractionType
 from torch import nn
 from torchrl.envs import ParallelEnv
 from torchrl.weight_update import NoWeightSyncScheme
 
 
-def _batched_env_calls() -> Iterator[FrameType]:
-    """``SerialEnv`` and ``ParallelEnv`` tell an env nothing of themselves, but they call it."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__") == ParallelEnv.__module__:
-            yield frame
-        frame = frame.f_back
-
-
-def copy_name() -> str | None:
-    """While a batched env resets one of its copies, what tells that copy from the others.
-
-    The first copy of a ``SerialEnv`` needs no name. A ``ParallelEnv``'s worker has no number.
-    """
-    for frame in _batched_env_calls():
-        if frame.f_code.co_name == "_run_worker_pipe_direct":
-            return multiprocessing.current_process().name
-        if frame.f_code.co_name == "_reset":
-            return f"copy {number}" if (number := frame.f_locals.get("i")) else None
-    return None
-
-
-def is_called_by_buffered_parallel_env() -> bool:
-    callers = (frame.f_locals.get("self") for frame in _batched_env_calls())
-    return any(isinstance(env, ParallelEnv) and env._use_buffers is not False for env in callers)
+def is_buffered_parallel_env(env: object) -> bool:
+    return isinstance(env, ParallelEnv) and env._use_buffers is not False
 
 
 def is_from_memmap_storage(entry: TensorDictBase) -> bool:
@@ -61,6 +36,9 @@ def counters(collector: Any) -> dict[str, int]:
 
 class ActorWithoutSamples(nn.Module):
     """An actor for ``VTrace``, which asks it for an action before it asks for a log-prob."""
+
+    default_interaction_type = InteractionType.DETERMINISTIC
+    num_samples = None
 
     def _dist_sample(self, dist: Any, interaction_type: Any) -> None:
         """Nothing is drawn."""

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torchrl.collectors import Collector
-from torchrl.envs import RewardScaling, SerialEnv
+from torchrl.envs import RewardScaling
 
 import small_runs
 import tiny
@@ -95,11 +95,6 @@ def test_an_env_that_has_played_is_copied_without_its_worlds():
     assert turns(copy.deepcopy(env).rollout(1, UniformPolicy())) == turns(first)
 
 
-def test_a_serial_env_is_collected_too():
-    collecting = make_collector(SerialEnv(2, toy.env), UniformPolicy(), frames_per_batch=4)
-    assert toy.take(collecting, 1)[0]["episode_id"].unique().numel() == 4
-
-
 @pytest.mark.parametrize("max_episodes", [None, 3])
 def test_an_env_keeps_its_position_for_a_stock_collector(max_episodes):
     def stock(env):
@@ -117,7 +112,6 @@ def test_an_env_keeps_its_position_for_a_stock_collector(max_episodes):
 
 # Each private name that we use, and the file of TorchRL or TensorDict that has it.
 PRIVATE = {
-    "_run_worker_pipe_direct": "torchrl/envs/batched_envs.py",
     "_use_buffers": "torchrl/envs/batched_envs.py",
     "_metadata": "tensordict/tensorclass.py",
     "_share_non_tensor": "tensordict/tensorclass.py",

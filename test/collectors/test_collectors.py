@@ -11,13 +11,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torchrl.collectors import MultiSyncCollector
 from torchrl.envs import StepCounter, TransformedEnv
 
 import tiny
 import toy
 from torchrl_actprm import ActPRMError
-from torchrl_actprm.collectors import check_batch, episode_statistics, make_collector
+from torchrl_actprm.collectors import episode_statistics, make_collector
 from torchrl_actprm.collectors.lag import LagLimiter
 from torchrl_actprm.collectors.weights import TrainableWeights
 from torchrl_actprm.envs import get_objects, make_env
@@ -119,23 +118,6 @@ def test_only_trainable_weights_are_sent(lm):
         scheme.send(lm.state_dict())
 
 
-def test_the_stale_batches_of_stock_buffers_are_caught(lm):
-    agent = Agent(lm)
-    collector = MultiSyncCollector(
-        [toy.env],
-        policy_factory=lambda: agent,
-        frames_per_batch=6,
-        auto_register_policy_transforms=False,
-    )
-    try:
-        batches = iter(collector)
-        check_batch(next(batches))
-        with pytest.raises(ActPRMError, match="use_buffers=False"):
-            check_batch(next(batches))
-    finally:
-        collector.shutdown(timeout=1)
-
-
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -147,12 +129,17 @@ def test_the_stale_batches_of_stock_buffers_are_caught(lm):
         ({"set_truncated": False}, "leave out set_truncated"),
         ({"use_buffers": True}, "stale"),
         ({"max_frames_per_traj": 3}, "max_turns"),
-        ({"device": "cpu"}, "leave out device"),
     ],
 )
 def test_unsafe_options_are_refused(options, cause):
     with pytest.raises(ActPRMError, match=cause):
         make_collector(toy.env(), UniformPolicy(), frames_per_batch=8, **options)
+
+
+@pytest.mark.parametrize("option", ["device", "policy_device"])
+def test_a_collector_does_not_move_the_model(lm, option):
+    with pytest.raises(ActPRMError, match="the model is on cpu; load it with device='meta'"):
+        make_collector(toy.env(), Agent(lm), frames_per_batch=8, **{option: "meta"})
 
 
 def test_a_limit_that_the_env_does_not_know_of_is_refused():

@@ -1,13 +1,14 @@
-"""Shaped rewards reach every estimator and statistic. Copies of an env play different episodes."""
+"""Shaped rewards reach every estimator and statistic."""
 
 import runpy
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from torchrl.envs import ParallelEnv, RewardScaling, SerialEnv
+from torchrl.envs import RewardScaling
 
 import tiny
 import toy
@@ -22,7 +23,7 @@ from torchrl_actprm.envs import (
     get_objects,
 )
 from torchrl_actprm.modules import Agent, UniformPolicy
-from torchrl_actprm.objectives import RolloutWeights
+from torchrl_actprm.objectives import BanditWeights, RolloutWeights
 from torchrl_actprm.trainers import evaluate
 from torchrl_actprm.worlds import Outcome
 
@@ -73,6 +74,22 @@ def test_em_weights_refuse_negative_rewards(lm):
         RolloutWeights(rollouts=2, rule="em")(rollouts(lm, RewardScaling(loc=-1.0, scale=1.0)))
 
 
+def test_bandit_weights_follow_each_candidates_own_shaped_reward():
+    lm = tiny.language_model(context=replace(tiny.CONTEXT, thought_tokens=60))
+    env = LogReplayEnv([tiny.episode("a", 2), tiny.episode("b", 1)], num_envs=2, max_episodes=2)
+    env = env.append_transform(LengthPenalty(0.1))
+    env.append_transform(ConversationReward(lambda state: len(state.messages[-2].thought)))
+    batch = first_batch(env, tiny.policy(lm, num_thoughts=8), 2).reshape(-1)
+    turns = BanditWeights(rule="raw")(batch)[batch["episode"][:, 0] >= 0]
+    assert len(turns) == 3
+    assert any(len({len(z.sampled) for z in turn["candidates"].thoughts}) > 1 for turn in turns)
+    for turn in turns:
+        graded = bool(turn["next", "episode_end"])
+        terms = [graded * len(z.text) - 0.1 * len(z.sampled) for z in turn["candidates"].thoughts]
+        expected = turn["candidate_log_reward"].exp() + torch.tensor(terms)
+        torch.testing.assert_close(turn["thought_weight"], expected)
+
+
 def test_returns_are_of_the_shaped_rewards_everywhere():
     def shaped():
         return toy.env(max_episodes=4).append_transform(RewardScaling(loc=1.0, scale=2.0))
@@ -121,27 +138,6 @@ def test_a_reward_that_is_no_number_is_refused(value):
     env = toy.env().append_transform(ConversationReward(lambda _: value, every_turn=True))
     with pytest.raises(ActPRMError, match="a finite number"):
         env.rollout(1, UniformPolicy())
-
-
-def tasks(env):
-    try:
-        steps = env.rollout(2, UniformPolicy(), break_when_any_done=False)
-        return [state.messages[0].content for state in get_objects(steps[..., 0], "observation")]
-    finally:
-        env.close()
-
-
-def test_copies_play_different_episodes_unless_they_are_seeded_alike():
-    serial = tasks(SerialEnv(3, toy.env))
-    assert len(set(serial)) == 6
-    assert len(set(tasks(ParallelEnv(2, toy.env, use_buffers=False, mp_start_method="fork")))) == 4
-    (alike := SerialEnv(2, toy.env)).set_seed(0, static_seed=True)
-    assert tasks(alike) == serial[:2] * 2
-
-
-def test_parallel_env_says_what_to_pass():
-    with pytest.raises(ActPRMError, match="pass use_buffers=False"):
-        ParallelEnv(2, toy.env)
 
 
 def test_the_example_of_stock_parts(model_folder, tmp_path, monkeypatch, capsys):

@@ -13,7 +13,7 @@ import tiny
 from torchrl_actprm import ActPRMError
 from torchrl_actprm.data import Context, Episode, Message
 from torchrl_actprm.envs import LogReplayEnv, get_objects, make_env
-from torchrl_actprm.modules import Agent
+from torchrl_actprm.modules import ActionLikelihood, Agent
 
 LOGS = [tiny.episode("a", 3, calls=True), tiny.episode("b", 3)]
 
@@ -31,9 +31,8 @@ def sampled(rollout):
 @pytest.mark.parametrize("reward", ["mean", "exact"])
 @pytest.mark.parametrize("frozen", [False, True])
 def test_the_reward_is_the_actions_likelihood_in_natural_order(lm, proposal, reward, frozen):
-    steps = replay(
-        lm, LOGS, proposal=proposal, scorer={"reward": reward, "frozen": frozen}
-    ).reshape(-1)
+    likelihood = ActionLikelihood(lm, per_token=reward == "mean", frozen=frozen)
+    steps = replay(lm, LOGS, proposal=proposal, scorer={"reward": likelihood}).reshape(-1)
     scorer, chat = tiny.model("llama") if frozen else lm.model, lm.chat
     keys = ("observation", "logged_action", "candidates", "action")
     for step, state, action, group, reply in zip(

@@ -59,7 +59,10 @@ def spelled_out(lm, thought, earlier=()):
 
 
 def test_a_text_thought_is_scored_as_the_model_would_write_it(lm):
-    found = step(Fixed("red ball", Thought(text="a key")), ActionScorer(lm, reward="exact"))
+    found = step(
+        Fixed("red ball", Thought(text="a key")),
+        ActionScorer(lm, reward=ActionLikelihood(lm, per_token=False)),
+    )
     expected = []
     for text in (" red ball", " a key", ""):
         *before, action = spelled_out(lm, text)
@@ -112,6 +115,11 @@ def test_a_frozen_adapter_scores_as_the_trained_model_does(model_folder, tmp_pat
     own, read = (step(Fixed("a key"), ActionScorer(each)) for each in (trained, frozen))
     torch.testing.assert_close(read["candidate_log_reward"], own["candidate_log_reward"])
     assert not frozen.trainable_parameters()
+
+
+def test_a_reward_given_by_name_is_refused(lm):
+    with pytest.raises(ActPRMError, match="must be a ThoughtReward"):
+        ActionScorer(lm, reward="exact")
 
 
 def test_groups_are_filled_and_a_state_proposal_gets_no_action():

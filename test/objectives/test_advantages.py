@@ -28,7 +28,7 @@ KINDS = {
 def collected(kind):
     agent = Agent(tiny.language_model(), temperature=0.1)
     collector = make_collector(toy.env(), agent, **KINDS[kind])
-    assert type(collector) is kind
+    assert isinstance(collector, kind)
     return toy.take(collector, 6 if kind is MultiAsyncCollector else 4)
 
 
@@ -303,7 +303,7 @@ def test_the_table_in_the_docs(lm, monkeypatch):
     (batch,) = toy.take(make_collector(env, UniformPolicy(), frames_per_batch=5), 1)
     batch["next", "state_value"] = torch.tensor([[[float(row[1])] for row in table]])
     batch["state_value"] = torch.tensor([[[0.1], [0.7], [0.2], [0.4], [0.3]]])
-    monkeypatch.setattr(critic, "forward", lambda batch: batch)
+    monkeypatch.setattr(critic, "value_batch", lambda batch: [])
     frames = TurnGAE(critic, gamma=0.9, lmbda=1)(batch)[0].unbind(0)
     for frame, (reward, _, *flags, target) in zip(frames, table, strict=True):
         found = [bool(frame["next", key]) for key in ("terminated", "truncated", "episode_end")]

@@ -64,7 +64,7 @@ PARTS = {
     "ThoughtSampler": (lambda lm: ThoughtSampler(lm, examples=tiny.EXAMPLES), replayed),
     "ModelTeacher": (lambda lm: ModelTeacher(lm, examples=tiny.EXAMPLES), replayed),
     "ActionScorer": (ActionScorer, replayed),
-    "Critic": (toy.critic, live),
+    "Critic": (toy.critic, lambda lm: live(lm).exclude("next")),
     "TurnGAE": (lambda lm: TurnGAE(toy.critic(lm)), live),
     "TurnVTrace": (lambda lm: TurnVTrace(toy.critic(lm)), live),
     "GroupAdvantage": (lambda lm: GroupAdvantage(rollouts=2), live),

@@ -16,7 +16,7 @@ from torchrl_actprm.collectors import make_collector
 from torchrl_actprm.data import Candidates, Episode, Message
 from torchrl_actprm.envs import LogReplayEnv, get_objects, stack_objects
 from torchrl_actprm.lm.spans import Sample
-from torchrl_actprm.modules import ActionScorer
+from torchrl_actprm.modules import ActionLikelihood, ActionScorer
 from torchrl_actprm.objectives import ActPRMLoss, BanditWeights, RolloutWeights
 from torchrl_actprm.trainers import ActPRMSettings
 from torchrl_actprm.trainers.components import make_weights
@@ -109,7 +109,7 @@ def test_the_exact_em_gradient_is_that_of_the_actions_marginal_likelihood():
 
     def em_gradient(reward):
         step["candidates"] = stack_objects([Candidates(tuple(thoughts))], (1,))
-        ActionScorer(lm, reward=reward)(step)
+        ActionScorer(lm, reward=ActionLikelihood(lm, per_token=reward == "mean"))(step)
         step["candidate_log_reward"] += prior.detach()  # As if each came in proportion to p(z | s).
         return tiny.gradient(lm, ActPRMLoss(lm)(BanditWeights()(step))["loss_actprm"])
 

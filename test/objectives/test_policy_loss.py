@@ -99,6 +99,7 @@ def test_the_losses_and_gradients_are_the_oracles(estimator, model, agent):
 
 def test_the_critic_costs_no_token_and_the_next_state_only_its_own(lm):
     batch, critic, count = collect(lm), toy.critic(lm), lm.tokens["training"]
+    tiny.nudge(lm, seed=2)  # So that V-trace rescores the replies.
     TurnVTrace(critic)(batch)
     costs = [count.computed]
     for loss in (PolicyLoss(lm), PolicyLoss(lm, critic=critic)):

@@ -25,35 +25,42 @@ LOCAL = "local"
 _QUIET: dict[str, Any] = {"logging_level": logging.WARNING}
 
 
-def _start_locally(home: Path) -> None:
-    """On loopback alone.
+@contextmanager
+def _exported(variables: dict[str, str]) -> Iterator[None]:
+    """Set these environment variables for the block, and leave all the others alone."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.update(before)
+        for name in variables.keys() - before.keys():
+            del os.environ[name]
 
-    Unless its home holds this file, Ray asks the clouds' metadata addresses where it runs, even
-    with its statistics off. The constant was set when TorchRL imported Ray, before we could speak.
+
+def _start_locally(home: Path) -> None:
+    """Start an instance on loopback. Its servers take their settings only from the environment.
+
+    Unless its home holds the file below, Ray asks the clouds' metadata addresses where it runs,
+    even with its statistics off. Ray read the constant's variable when TorchRL imported it.
     """
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
     variables = {
         "HOME": str(home),
         "ACTPRM_HOME": str(Path.home()),
-        "HF_HOME": os.environ.get("HF_HOME", str(_cache() / "huggingface")),
+        "HF_HOME": os.environ.get("HF_HOME", str(cache / "huggingface")),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    environment, clustered = dict(os.environ), ray_constants.ENABLE_RAY_CLUSTER
-    os.environ.update(variables)
-    ray_constants.ENABLE_RAY_CLUSTER = False
+    clustered, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     try:
-        ray.init(LOCAL, include_dashboard=False, _node_ip_address="127.0.0.1", **_QUIET)
+        with _exported(variables):
+            ray.init(LOCAL, include_dashboard=False, _node_ip_address="127.0.0.1", **_QUIET)
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = clustered
-        os.environ.clear()
-        os.environ.update(environment)
-
-
-def _cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
 
 
 @contextmanager
@@ -65,7 +72,10 @@ def connected(address: str) -> Iterator[None]:
             stack.callback(ray.shutdown)
             handler = signal.getsignal(signal.SIGTERM)
             try:
-                _start_locally(home) if address == LOCAL else ray.init(address, **_QUIET)
+                if address == LOCAL:
+                    _start_locally(home)
+                else:
+                    ray.init(address, **_QUIET)
             except (ConnectionError, ValueError) as error:
                 raise ActPRMError(f"cannot reach Ray at {address!r} ({error})") from error
             if handler is not None and threading.current_thread() is threading.main_thread():

@@ -21,7 +21,7 @@ def lag(drawn: Tensor, versions: set[int]) -> Tensor:
     return len(seen) - torch.searchsorted(seen, drawn.contiguous(), right=True)
 
 
-def leaves_time(number: int, others: Sequence[int], max_lag: int) -> bool:
+def keeps_lag_bounded(number: int, others: Sequence[int], max_lag: int) -> bool:
     """Whether, after batch ``number``, all the other workers can deliver within ``max_lag``."""
     return all(number + n - began <= max_lag for n, began in enumerate(sorted(others), 1))
 
@@ -51,7 +51,10 @@ class LagLimiter:
     def _try_to_pass(self, worker: int) -> bool:
         number = self._admitted.value
         others = [began for other, began in enumerate(self._began[:]) if other != worker]
-        if passes := leaves_time(number, others, self._max_lag) and self._received.value == number:
+        if (
+            passes := keeps_lag_bounded(number, others, self._max_lag)
+            and self._received.value == number
+        ):
             self._began[worker], self._admitted.value = number, number + 1
         return passes
 

@@ -15,9 +15,9 @@ from torchrl.collectors.distributed import RayCollector
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._torchrl import RayCollectorHooks
 from torchrl_actprm.collectors import cluster
-from torchrl_actprm.collectors.lag import leaves_time
+from torchrl_actprm.collectors.lag import keeps_lag_bounded
 from torchrl_actprm.collectors.state import State, WorkerCollector, with_position
-from torchrl_actprm.collectors.weights import language_models, take_up, trainable
+from torchrl_actprm.collectors.weights import language_models, load_weights, trainable
 from torchrl_actprm.collectors.workers import own_share
 from torchrl_actprm.envs.base import POSITION, TextEnv
 from torchrl_actprm.envs.position import PositionTracker
@@ -32,7 +32,7 @@ class _RayWorker(WorkerCollector):
         return "Worker"
 
     def take(self, weights: list[Tensor], versions: list[int]) -> None:
-        take_up(self.policy, weights, versions)
+        load_weights(self.policy, weights, versions)
 
 
 def _start_env(env: cluster.RayHandle, index: int, count: int, *, lockstep: bool) -> TextEnv:
@@ -59,7 +59,7 @@ class RemoteCollector(RayCollectorHooks, RayCollector):
         workers: int,
         max_lag: int | None,
         postproc: Callable[[TensorDictBase], TensorDictBase],
-        tracker: PositionTracker | None,
+        tracker: PositionTracker,
         frames_per_batch: int,
         total_frames: int = -1,
         **options: Any,
@@ -98,16 +98,15 @@ class RemoteCollector(RayCollectorHooks, RayCollector):
     def state_dict(self) -> list[State]:
         """One a worker, as the stock one gives. Each has the position of all."""
         states = [state | {"collected": self.collected_frames} for state in super().state_dict()]
-        return states if self.tracker is None else [with_position(s, self.tracker) for s in states]
+        return [with_position(s, self.tracker) for s in states]
 
     def set_seed(self, seed: int, static_seed: bool = False) -> list[int]:
-        if self.tracker is not None:
-            self.tracker.reseed(seed)
+        self.tracker.reseed(seed)
         return super().set_seed(seed, static_seed=static_seed)
 
     def load_state_dict(self, state_dict: State | list[State]) -> None:
         first = state_dict[0] if isinstance(state_dict, list) else state_dict
-        if self.tracker is not None and POSITION in first["env_state_dict"]:
+        if POSITION in first["env_state_dict"]:
             self.tracker.load_state_dict(first["env_state_dict"][POSITION])
             self.collected_frames = first["collected"]
         super().load_state_dict(state_dict)
@@ -140,7 +139,7 @@ class RemoteCollector(RayCollectorHooks, RayCollector):
             allowed = [
                 call
                 for place, call in enumerate(began)
-                if leaves_time(number, starts[:place] + starts[place + 1 :], bound)
+                if keeps_lag_bounded(number, starts[:place] + starts[place + 1 :], bound)
             ]
             (call,), _ = ray.wait(allowed)
             batch, (_, worker) = ray.get(call), began.pop(call)

@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
 from torchrl_actprm._errors import ErrorHint
-from torchrl_actprm.collectors import make_collector
+from torchrl_actprm.collectors.stock import make_collector
 from torchrl_actprm.envs.base import TextEnv
 from torchrl_actprm.envs.position import snapshots
 from torchrl_actprm.envs.snapshot import EpisodeSnapshot

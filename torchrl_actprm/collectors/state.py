@@ -5,11 +5,9 @@ that an asynchronous worker has played but not handed in are played again after 
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from torchrl.collectors import BaseCollector, Collector, MultiAsyncCollector
+from torchrl.collectors import BaseCollector, Collector, MultiAsyncCollector, MultiSyncCollector
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._torchrl import counters
@@ -17,7 +15,6 @@ from torchrl_actprm.envs.base import POSITION, base_env
 from torchrl_actprm.envs.position import PositionTracker
 
 State = OrderedDict[str, Any]
-_METHODS = ("set_seed", "state_dict", "load_state_dict", "shutdown")
 
 
 def with_position(state: State, tracker: PositionTracker) -> State:
@@ -25,68 +22,61 @@ def with_position(state: State, tracker: PositionTracker) -> State:
     return state
 
 
-def _load_in_process(collector: Collector, state: State, **options: Any) -> None:
-    of_transforms = OrderedDict(state["env_state_dict"])
-    position, env = of_transforms.pop(POSITION, None), base_env(collector.env)
-    if "frames" in state:  # An asynchronous worker is sent the position alone.
-        stock = {"env_state_dict": of_transforms} if collector.env is not env else {}
-        Collector.load_state_dict(collector, {**state, **stock}, **options)
-    if position is not None:
-        env.load_state_dict({POSITION: position})
-        collector.reset()
-
-
 class WorkerCollector(Collector):
-    """A worker's collector, which takes the position from a state that the learner loads."""
+    """A ``Collector`` whose env takes the position from a state that it loads."""
 
     def load_state_dict(self, state_dict: State, **options: Any) -> None:
-        _load_in_process(self, state_dict, **options)
+        of_transforms = OrderedDict(state_dict["env_state_dict"])
+        position, env = of_transforms.pop(POSITION, None), base_env(self.env)
+        if "frames" in state_dict:  # An asynchronous worker is sent the position alone.
+            stock = {"env_state_dict": of_transforms} if self.env is not env else {}
+            super().load_state_dict({**state_dict, **stock}, **options)
+        if position is not None:
+            env.load_state_dict({POSITION: position})
+            self.reset()
 
 
-class _CollectorState:
-    """The methods that :func:`track_position` gives to a stock collector."""
+class _TracksPosition(BaseCollector):
+    """Goes before a stock collector among a class's bases, and adds the position to its state."""
 
-    def __init__(self, collector: BaseCollector, tracker: PositionTracker) -> None:
-        self._collector, self._tracker = collector, tracker
-
-    def _stock(self, method: str) -> Callable[..., Any]:
-        return partial(getattr(type(self._collector), method), self._collector)
-
-    def shutdown(self, *args: Any, **options: Any) -> None:
-        for name in _METHODS:  # They make a reference cycle, which would keep the model in memory.
-            vars(self._collector).pop(name, None)
-        self._stock("shutdown")(*args, **options)
+    def __init__(self, *args: Any, tracker: PositionTracker, **options: Any) -> None:
+        self._tracker = tracker
+        super().__init__(*args, **options)
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         self._tracker.reseed(seed)
-        return self._stock("set_seed")(seed, static_seed=static_seed)
+        return super().set_seed(seed, static_seed=static_seed)
 
     def state_dict(self) -> State:
-        # An asynchronous worker that is blocked on delivering a batch could not send its state.
-        blocked = isinstance(collector := self._collector, MultiAsyncCollector)
-        state = OrderedDict(counters(collector)) if blocked else self._stock("state_dict")()
-        return with_position(state, self._tracker)
+        return with_position(super().state_dict(), self._tracker)
 
     def load_state_dict(self, state_dict: State, **options: Any) -> None:
-        collector = self._collector
-        if isinstance(collector, MultiAsyncCollector) and collector.running:
-            raise ActPRMError("an asynchronous collector loads a state only before its first batch")
+        state_dict = OrderedDict(state_dict)
         if (position := state_dict.get("env_state_dict", {}).get(POSITION)) is not None:
             self._tracker.load_state_dict(position)
-        if isinstance(collector, Collector):
-            return _load_in_process(collector, state_dict, **options)
-        workers = {}
-        for index in range(collector.num_workers if position is not None else 0):
-            own = state_dict.get(name := f"worker{index}", {})
-            workers[name] = {**own, "env_state_dict": {**own.get("env_state_dict", {})}}
-            workers[name]["env_state_dict"][POSITION] = position
-        return self._stock("load_state_dict")({**state_dict, **workers}, **options)
+            for index in range(0 if isinstance(self, Collector) else self.num_workers):
+                own = state_dict.get(name := f"worker{index}", {})
+                of_env = {**own.get("env_state_dict", {}), POSITION: position}
+                state_dict[name] = {**own, "env_state_dict": of_env}
+        super().load_state_dict(state_dict, **options)
 
 
-def track_position(collector: BaseCollector, tracker: PositionTracker | None) -> BaseCollector:
-    """Extend a stock collector's state. Its methods are replaced, so its type stays TorchRL's."""
-    if tracker is not None:
-        state = _CollectorState(collector, tracker)
-        for name in _METHODS:
-            setattr(collector, name, getattr(state, name))
-    return collector
+class TextCollector(_TracksPosition, WorkerCollector):
+    """A ``Collector`` whose state holds the env's position."""
+
+
+class MultiSyncTextCollector(_TracksPosition, MultiSyncCollector):
+    """A ``MultiSyncCollector`` whose state holds the position of its workers' envs."""
+
+
+class MultiAsyncTextCollector(_TracksPosition, MultiAsyncCollector):
+    """A ``MultiAsyncCollector`` whose state holds the position of its workers' envs."""
+
+    def state_dict(self) -> State:
+        # A worker that is blocked on delivering a batch could not send its own state.
+        return with_position(OrderedDict(counters(self)), self._tracker)
+
+    def load_state_dict(self, state_dict: State, **options: Any) -> None:
+        if self.running:
+            raise ActPRMError("an asynchronous collector loads a state only before its first batch")
+        super().load_state_dict(state_dict, **options)

@@ -2,23 +2,31 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torchrl.collectors import BaseCollector, Collector, MultiAsyncCollector, MultiSyncCollector
+from torchrl.collectors import BaseCollector, Collector
 from torchrl.collectors.utils import split_trajectories
 from torchrl.envs import Compose, StepCounter, TransformedEnv
 
 from torchrl_actprm._errors import ActPRMError, check_range, require
+from torchrl_actprm._torchrl import is_buffered_parallel_env
 from torchrl_actprm.collectors.lag import LagLimiter
 from torchrl_actprm.collectors.postprocessor import BatchPostprocessor
-from torchrl_actprm.collectors.state import WorkerCollector, track_position
-from torchrl_actprm.collectors.weights import TrainableWeights
+from torchrl_actprm.collectors.state import (
+    MultiAsyncTextCollector,
+    MultiSyncTextCollector,
+    TextCollector,
+    WorkerCollector,
+)
+from torchrl_actprm.collectors.weights import TrainableWeights, language_models
 from torchrl_actprm.collectors.workers import copies, threads, watch
 from torchrl_actprm.envs.base import TextEnv, base_env
 from torchrl_actprm.envs.position import PositionTracker
-from torchrl_actprm.envs.transforms import EpisodeReturn
+from torchrl_actprm.envs.transforms import CandidateRewards, EpisodeReturn
 from torchrl_actprm.modules.baselines import ExpertPolicy
 
 _UNSAFE = {
@@ -27,29 +35,47 @@ _UNSAFE = {
     "max_frames_per_traj": "the env would not know that an episode ended; give it max_turns",
     "trajs_per_batch": "fragments would be taken for episodes",
     "collector_class": "workers run the stock one",
-    "replay_buffer": "batches would go unchecked; extend the buffer with them yourself",
     "compact_obs": "the critic needs the next observation",
-} | dict.fromkeys(
-    ("device", "env_device", "policy_device", "storing_device"),
-    "batches stay on the CPU, and the model runs on its own device",
-)
+}
 
 
-def _sum_shaped_rewards(env: TextEnv) -> None:
-    if isinstance(env, TransformedEnv):
-        last = env.transform
-        while isinstance(last, Compose) and len(last):
-            last = last[-1]
-        if not isinstance(last, EpisodeReturn):
-            env.append_transform(EpisodeReturn())
+def _check_options(env: TextEnv, policy: TensorDictModuleBase, options: dict[str, Any]) -> None:
+    if unsafe := sorted(_UNSAFE.keys() & options.keys()):
+        raise ActPRMError(f"leave out {unsafe[0]}: {_UNSAFE[unsafe[0]]}")
+    if any(isinstance(m, StepCounter) and m.max_steps is not None for m in env.modules()):
+        raise ActPRMError(f"leave out StepCounter's max_steps: {_UNSAFE['max_frames_per_traj']}")
+    if is_buffered_parallel_env(base_env(env)):
+        raise ActPRMError("ParallelEnv's buffers cannot hold a Reply; pass use_buffers=False")
 
 
-def _split_then(
-    postproc: Callable[[TensorDictBase], TensorDictBase] | None, batch: TensorDictBase
-) -> TensorDictBase:
-    """The stock collector would split the batch before it is checked."""
-    batch = split_trajectories(batch, prefix="collector")
-    return batch if postproc is None else postproc(batch)
+def _storing_device(policy: TensorDictModuleBase, options: dict[str, Any]) -> Any:
+    """Take the devices out of the options, and return the one that batches go to, if any.
+
+    A stock collector that is given a device fails on conversations, and moves a copy of the model
+    that no update would reach.
+    """
+    device = options.pop("device", None)
+    if options.pop("env_device", None) not in (None, "cpu", torch.device("cpu")):
+        raise ActPRMError("a text env runs on the CPU; leave out env_device")
+    if (wanted := options.pop("policy_device", device)) is not None:
+        for lm in language_models(policy):
+            if torch.empty(0, device=wanted).device != lm.model.device:
+                raise ActPRMError(
+                    f"the model is on {lm.model.device}; load it with device='{wanted}'"
+                )
+    return options.pop("storing_device", device)
+
+
+def _complete_transforms(env: TransformedEnv, policy: TensorDictModuleBase) -> None:
+    """Make the episodes' returns, and every candidate thought's reward, follow the transforms."""
+    last = env.transform
+    while isinstance(last, Compose) and len(last):
+        last = last[-1]
+    has_candidates = "candidate_reward" in getattr(policy, "out_keys", ())
+    if has_candidates and not any(isinstance(m, CandidateRewards) for m in env.modules()):
+        env.append_transform(CandidateRewards())
+    if not isinstance(last, EpisodeReturn):
+        env.append_transform(EpisodeReturn())
 
 
 def make_collector(
@@ -68,11 +94,12 @@ def make_collector(
 
     Each worker gets a copy of the policy, and a copy of the env with its own share of the episodes.
     The trainable weights are sent at every batch and by ``update_policy_weights_()``, and a worker
-    takes them up between turns. With a language model, batches gain ``policy_lag``: for how many
+    loads them between turns. With a language model, batches gain ``policy_lag``: for how many
     batches the learner has changed the weights since they drew that reply.
 
     Its ``state_dict()`` holds the env's position, so a new collector that loads it goes on with the
-    same episodes. A transformed env gains an :class:`~torchrl_actprm.envs.EpisodeReturn`.
+    same episodes. A transformed env gains an :class:`~torchrl_actprm.envs.EpisodeReturn` and, for
+    Act-PRM, :class:`~torchrl_actprm.envs.CandidateRewards`.
 
     Args:
         env: a text env.
@@ -87,9 +114,10 @@ def make_collector(
             workers wait rather than let a slow one pass it, so no batch is dropped. Only a turn
             that its world answers in a later batch can be older.
         ray: makes it a ``RayCollector`` with the same batches, on a ``"local"`` instance or at this
-            address. Its workers take up new weights between batches.
+            address. Its workers load new weights between batches.
         postproc: applied to each batch, in this process.
-        options: go to the collector.
+        options: go to the collector, such as ``total_frames``, devices and ``replay_buffer``. With
+            workers, this process extends that buffer, and the batches are still yielded.
 
     Examples:
         >>> env = make_env("babyai:GoToObj", num_envs=2)
@@ -100,10 +128,7 @@ def make_collector(
     if max_lag is not None and not asynchronous:
         raise ActPRMError("max_lag needs asynchronous collection")
     check_range("max_lag", max_lag, workers)
-    for name in _UNSAFE.keys() & options.keys():
-        raise ActPRMError(f"leave out {name}: {_UNSAFE[name]}")
-    if any(isinstance(m, StepCounter) and m.max_steps is not None for m in env.modules()):
-        raise ActPRMError(f"leave out StepCounter's max_steps: {_UNSAFE['max_frames_per_traj']}")
+    _check_options(env, policy, options)
     rows = env.batch_size.numel() * (1 if asynchronous else max(1, workers))
     if frames_per_batch < 1 or frames_per_batch % rows:
         raise ActPRMError(
@@ -112,16 +137,28 @@ def make_collector(
         )
     options = {"auto_register_policy_transforms": False} | options
     options |= {"frames_per_batch": frames_per_batch, "set_truncated": True, "use_buffers": False}
-    if options.pop("split_trajs", False):
+    steps = [] if postproc is None else [postproc]
+    if (device := _storing_device(policy, options)) is not None:
+        steps.insert(0, methodcaller("to", device))
+    if options.pop("split_trajs", False):  # The stock collector would split before the check.
         if workers:
             raise ActPRMError("split_trajs needs one process, as workers' batches can hold gaps")
-        postproc = partial(_split_then, postproc)
-    _sum_shaped_rewards(env)
-    inner = base_env(env)
-    tracker = PositionTracker(inner, workers) if isinstance(inner, TextEnv) else None
-    postprocessor = partial(BatchPostprocessor, policy, tracker, postproc)
+        steps.insert(0, partial(split_trajectories, prefix="collector"))
+    if isinstance(env, TransformedEnv):
+        _complete_transforms(env, policy)
+    if not isinstance(inner := base_env(env), TextEnv):  # A SerialEnv or a ParallelEnv.
+        if workers:
+            raise ActPRMError("give workers the env itself, and not a batch of its copies")
+        if len((row_ids := inner.reset()["row_id"]).unique()) < row_ids.numel():
+            inner.set_seed(0)  # Each copy then has its own seed.
+        return Collector(env, policy, postproc=BatchPostprocessor(policy, None, steps), **options)
+    tracker = PositionTracker(inner, workers)
+    # Conversations cannot be written to shared memory, so the learner fills the workers' buffer.
+    buffer = options.pop("replay_buffer", None) if workers else None
+    postprocessor = partial(BatchPostprocessor, policy, tracker, steps, buffer)
+    options["tracker"] = tracker
     if workers == 0:
-        return track_position(Collector(env, policy, postproc=postprocessor(), **options), tracker)
+        return TextCollector(env, policy, postproc=postprocessor(), **options)
 
     if any(isinstance(module, ExpertPolicy) for module in policy.modules()):
         raise ActPRMError("an expert reads the env in this process; collect it without workers")
@@ -132,27 +169,29 @@ def make_collector(
         from torchrl_actprm.collectors.remote import RemoteCollector
 
         options |= {"address": ray, "workers": workers, "max_lag": max_lag}
-        return RemoteCollector(env, policy, postproc=postprocessor(), tracker=tracker, **options)
+        return RemoteCollector(env, policy, postproc=postprocessor(), **options)
 
     weights = TrainableWeights(policy)
     limiter, options["collector_class"] = None, WorkerCollector
     if max_lag is not None:
         limiter = LagLimiter(workers, max_lag)
         options["collector_class"] = partial(limiter.collector)  # A partial takes attributes.
+    kind = MultiAsyncTextCollector if asynchronous else MultiSyncTextCollector
+    options = threads(workers, asynchronous=asynchronous) | options
     with copies(env, policy, workers, lockstep=not asynchronous) as factories:
-        collector = (MultiAsyncCollector if asynchronous else MultiSyncCollector)(
+        collector = kind(
             **factories,
             weight_sync_schemes={"policy": weights},
             update_at_each_batch=True,
             postproc=postprocessor(limiter),
-            **threads(workers, asynchronous=asynchronous) | options,
+            **options,
         )
     watch(collector)
-    return track_position(collector, tracker)
+    return collector
 
 
 def play(env: TextEnv, policy: TensorDictModuleBase) -> Iterator[TensorDictBase]:
-    """Turns as their worlds answer, until the env has nothing left to deal. It is then closed."""
+    """Yield turns as their worlds answer, until all episodes are played. Then close the env."""
     base_env(env).lockstep, collector = False, None
     try:
         collector = make_collector(env, policy, frames_per_batch=env.batch_size.numel())

@@ -27,8 +27,8 @@ def trainable(policy: nn.Module) -> list[Tensor]:
     return [parameter for parameter in policy.parameters() if parameter.requires_grad]
 
 
-def take_up(policy: nn.Module, weights: Sequence[Tensor], versions: Sequence[int]) -> None:
-    """In a worker: the learner's trainable weights, and its numbers for them."""
+def load_weights(policy: nn.Module, weights: Sequence[Tensor], versions: Sequence[int]) -> None:
+    """In a worker, copy in the learner's trainable weights and their version numbers."""
     for tensor, new in zip(trainable(policy), weights, strict=True):
         tensor.detach().copy_(new)
     for lm, version in zip(language_models(policy), versions, strict=True):
@@ -79,7 +79,7 @@ class TrainableWeights(HookedWeightSync):
         with self._slots(self._policy) as slots:
             same = self._sent.value and self._versions[:] == versions
             if same and all(torch.equal(tensor.cpu(), place) for tensor, place in slots):
-                return  # Taking them up again would cost each worker its cache.
+                return  # Loading them again would cost each worker its cache.
             for tensor, place in slots:
                 place.copy_(tensor)
             self._versions[:] = versions
@@ -89,5 +89,5 @@ class TrainableWeights(HookedWeightSync):
         if self._taken == self._sent.value:
             return
         with self._slots(policy) as slots:
-            take_up(policy, [place for _, place in slots], self._versions[:])
+            load_weights(policy, [place for _, place in slots], self._versions[:])
             self._taken = self._sent.value

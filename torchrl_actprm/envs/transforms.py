@@ -6,6 +6,7 @@ own, such as ``RewardScaling``, reach every estimator alike.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -13,8 +14,9 @@ from torch import Tensor
 from torchrl.envs import Transform
 
 from torchrl_actprm._errors import ActPRMError, check_range
-from torchrl_actprm._tensordicts import get_objects
+from torchrl_actprm._tensordicts import get_objects, stack_objects
 from torchrl_actprm.data.conversation import Conversation
+from torchrl_actprm.data.reply import Reply, Thought
 from torchrl_actprm.envs.base import IDLE
 
 
@@ -40,6 +42,58 @@ class EpisodeReturn(Transform):
         return _add_to_return(tensordict, next_tensordict)
 
 
+def _with_thought(
+    state: Conversation, reply: Reply, thought: Thought
+) -> tuple[Conversation, Reply]:
+    """The state that a reply led to, and that reply, as they would be with another thought."""
+    messages, text = list(state.messages), reply.message.thought
+    if places := [place for place, message in enumerate(messages) if message.thought == text]:
+        messages[places[-1]] = replace(messages[places[-1]], thought=thought.text)
+    reply = replace(reply, message=replace(reply.message, thought=thought.text), thought=thought)
+    return replace(state, messages=tuple(messages)), reply
+
+
+class CandidateRewards(Transform):
+    """Applies the transforms before it to the reward of every candidate thought.
+
+    A replay env pays for the chosen thought alone, while ``BanditWeights`` compares all of a step's
+    candidates. This runs copies of the earlier transforms on the step that each other candidate
+    would have made, and writes ``("next", "candidate_reward")``. ``make_collector`` adds it to a
+    transformed env. With a collector of your own, put it after the reward transforms.
+
+    Examples:
+        >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> policy = TensorDictSequential(ThoughtSampler(lm, num_thoughts=2), ActionScorer(lm))
+        >>> env = LogReplayEnv([Episode((Message("user", "Hello?"), Message("assistant", "Hi.")))])
+        >>> env = env.append_transform(LengthPenalty(0.01)).append_transform(CandidateRewards())
+        >>> env.rollout(1, policy)["next", "candidate_reward"].shape
+        torch.Size([1, 1, 2])
+    """
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        if (unshaped := tensordict.get("candidate_reward", None)) is None:
+            return next_tensordict
+        self.empty_cache()  # So that the copies in ``parent`` are up to date.
+        chosen, size = tensordict["chosen"], unshaped.shape[-1]
+        shaped = unshaped.scatter(-1, chosen, next_tensordict["reward"])
+        states, replies = (
+            get_objects(next_tensordict, "observation"),
+            get_objects(tensordict, "action"),
+        )
+        for offset in range(1, size):
+            index = (chosen + offset) % size
+            groups = zip(
+                get_objects(tensordict, "candidates"), index.flatten().tolist(), strict=True
+            )
+            thoughts = [group.thoughts[number] for group, number in groups]
+            outcomes, actions = zip(*map(_with_thought, states, replies, thoughts), strict=True)
+            before = tensordict.copy().set("action", stack_objects(actions, tensordict.shape))
+            after = next_tensordict.copy().set("reward", unshaped.gather(-1, index))
+            after["observation"] = stack_objects(outcomes, tensordict.shape)
+            shaped.scatter_(-1, index, self.parent.transform._step(before, after)["reward"])
+        return next_tensordict.set("candidate_reward", shaped * (next_tensordict["turn"] > 0))
+
+
 class _RewardTerm(Transform):
     """Adds a term to each turn's reward, and to ``episode_return``."""
 
@@ -58,6 +112,9 @@ class _RewardTerm(Transform):
 
 class LengthPenalty(_RewardTerm):
     """Takes ``penalty`` off a turn's reward for each sampled token of its thought.
+
+    Args:
+        penalty: the cost of one token.
 
     Examples:
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -82,6 +139,9 @@ class LengthPenalty(_RewardTerm):
 
 class InvalidActionPenalty(_RewardTerm):
     """Takes ``penalty`` off the reward of each action that a world refuses.
+
+    Args:
+        penalty: the cost of one refused action.
 
     Examples:
         >>> env = make_env("babyai:GoToObj").append_transform(InvalidActionPenalty(0.5))

@@ -22,6 +22,7 @@ from torchrl_actprm.data.reply import Reply
 from torchrl_actprm.lm.engine.logits import draw
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.modules import common
+from torchrl_actprm.modules.actor import LoggedDistribution, ReplyActor, token_distribution
 from torchrl_actprm.modules.draws import Turn, choice_distribution, plan_draws, read_draws
 
 
@@ -125,10 +126,13 @@ class Agent(Renamable, TensorDictModuleBase):
         replies |= self._write(
             {r: t for r, t in turns.items() if not t.options}, seeds, temperature
         )
+        drawn_by = common.weights_checksum(self.lm)
         for row, reply in replies.items():
             own = turns[row].thought
             message = replace(reply.message, thought=None if own is None else own.text)
-            replies[row] = replace(reply, message=message, thought=own, temperature=temperature)
+            replies[row] = replace(
+                reply, message=message, thought=own, temperature=temperature, drawn_by=drawn_by
+            )
         return replies
 
     @renamable
@@ -163,3 +167,15 @@ class Agent(Renamable, TensorDictModuleBase):
         for row, draws in zip(states, read_draws(self.lm, plans), strict=True):
             totals[row] = draws.log_probs.sum()
         return totals.reshape(*tensordict.batch_size, 1)
+
+    def as_actor(self) -> ReplyActor:
+        """The ``actor_network`` for TorchRL's ``VTrace``.
+
+        It gives the log-prob of each whole reply in a batch under the present weights. For a reply
+        that those weights drew, that is exactly its ``action_log_prob``.
+        """
+        return ReplyActor(self)
+
+    def get_dist(self, tensordict: TensorDictBase, **_: object) -> LoggedDistribution:
+        """What TorchRL's ``GRPOLoss`` calls, on a batch that came through ``ReplyTokens``."""
+        return token_distribution(self.lm, self.with_default_keys(tensordict))

@@ -1,8 +1,8 @@
 """The value of a state, read off the policy's own backbone."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,26 +14,48 @@ from torch.nn.functional import layer_norm
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._files import PathLike
-from torchrl_actprm._keys import Renamable, renamable
+from torchrl_actprm._keys import Renamable
 from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.data.conversation import Conversation
-from torchrl_actprm.envs.flags import check_objects
+from torchrl_actprm.envs.flags import check_objects, is_in_play
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.lm.spans import Span
-from torchrl_actprm.modules import common
-from torchrl_actprm.modules.draws import ScoringPlan, read_draws
+from torchrl_actprm.modules.draws import Draws, ScoringPlan, read_draws
 
 FORMAT_VERSION = 1
 FILE = "critic.safetensors"
 
 
+class _OutsideVmap(torch.autograd.Function):
+    """Calls a function on a whole tensor, even under ``vmap``, where a transformer cannot run."""
+
+    @staticmethod
+    def forward(tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        return function(tensor)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """There is no backward pass to prepare."""
+
+    @staticmethod
+    def vmap(
+        info: Any, in_dims: Any, tensor: Tensor, function: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, int]:
+        return function(tensor.movedim(in_dims[0], 0)), 0
+
+
+def _flatten(nested: Any) -> list[Any]:
+    return [x for item in nested for x in _flatten(item)] if isinstance(nested, list) else [nested]
+
+
 class Critic(Renamable, TensorDictModuleBase):
     """A linear value head on the last token of a state's prompt. It starts at 0 everywhere.
 
-    Writes ``state_value`` for ``observation`` and, in a collector's batch, for
-    ``("next", "observation")``. That is the real next state at a turn limit or a cut, and it is
-    worth 0 after a termination. The values carry no gradient: the losses read the head again, in
-    the policy's own pass. They are what TorchRL's estimators take with ``value_network=None``.
+    It is a ``value_network`` for TorchRL's estimators. It reads ``observation`` and ``terminated``,
+    and writes ``state_value``, which is 0 after a termination. Called on a collector's batch, it
+    does the same under ``"next"``, where a turn limit or a cut leaves the real next state. Each
+    distinct state is valued once. The values carry no gradient: the losses read the head again, in
+    the policy's own pass.
 
     Args:
         lm: the policy's model.
@@ -43,19 +65,24 @@ class Critic(Renamable, TensorDictModuleBase):
 
     Examples:
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-        >>> Critic(lm)(make_env("babyai:GoToObj").rollout(2))["next", "state_value"].shape
+        >>> advantage = GAE(gamma=0.9, lmbda=0.9, value_network=Critic(lm))
+        >>> advantage(make_env("babyai:GoToObj").rollout(2))["next", "state_value"].shape
         torch.Size([1, 2, 1])
     """
 
     def __init__(self, lm: LanguageModel) -> None:
         super().__init__()
-        following = [("next", key) for key in ("observation", "terminated", "fault")]
-        self.in_keys = ["observation", *following]
-        self.out_keys = ["state_value", ("next", "state_value")]
+        self.in_keys = ["observation", "terminated"]
+        self.out_keys = ["state_value"]
         self.lm = lm
         self.head = nn.Linear(lm.hidden_size, 1, device=lm.model.device)
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Of the head alone. An estimator would otherwise unfreeze the model's frozen weights."""
+        self.head.requires_grad_(requires_grad)
+        return self
 
     def span(self, state: Conversation) -> Span:
         """The span whose hidden state is valued. It adds no token beyond the prompt to a tree."""
@@ -69,40 +96,44 @@ class Critic(Renamable, TensorDictModuleBase):
         return self.head(layer_norm(hidden, hidden.shape[-1:]) / hidden.shape[-1] ** 0.5)[..., 0]
 
     @torch.no_grad()
-    def assess(
-        self, batch: TensorDictBase, replies: Mapping[int, ScoringPlan]
-    ) -> dict[int, Tensor]:
-        """Write the values and, in the same pass, rescore the draws of these frames."""
-        check_objects(batch, "observation")
-        states = common.states_to_learn(batch)
-        following = {}
-        if "next" in batch.keys():  # noqa: SIM118
-            ended = batch["next", "terminated"].reshape(-1).tolist()
-            after = get_objects(batch, ("next", "observation"))
-            following = {row: self.span(after[row]) for row in states if not ended[row]}
-        plans = [
-            replace(replies.get(r, ScoringPlan()), state=self.span(s)) for r, s in states.items()
+    def _values(
+        self, states: Sequence[Conversation], terminated: Tensor, plans: Sequence[ScoringPlan] = ()
+    ) -> tuple[Tensor, list[Draws]]:
+        """Values in the shape of ``terminated``, and the draws of the plans, from one pass."""
+        spans = [
+            self.span(state) if is_in_play(state) and not ended else None
+            for state, ended in zip(states, terminated.flatten().tolist(), strict=True)
         ]
-        planned = {plan.state for plan in plans}
-        leaves = dict.fromkeys(following.values())
-        plans += [ScoringPlan(state=leaf) for leaf in leaves if leaf not in planned]
-
-        found = read_draws(self.lm, plans)
+        distinct = list(dict.fromkeys(filter(None, spans)))
+        found = read_draws(self.lm, [*plans, *(ScoringPlan(state=span) for span in distinct)])
         hidden = [draws.state for draws in found if draws.state is not None]
         numbers = self.value(torch.stack(hidden)).tolist() if hidden else []
-        values = {plan.state: number for plan, number in zip(plans, numbers, strict=True)}
+        by_span: dict[Span | None, float] = dict(zip(distinct, numbers, strict=True))
+        values = torch.tensor([by_span.get(span, 0.0) for span in spans], device=terminated.device)
+        return values.view(terminated.shape), found[: len(plans)]
 
-        now = {row: [values[plans[index].state]] for index, row in enumerate(states)}
-        common.set_numbers(batch, "state_value", now)
-        if "next" in batch.keys():  # noqa: SIM118
-            then = {row: [values[span]] for row, span in following.items()}
-            common.set_numbers(batch, ("next", "state_value"), then)
-        return {row: found[index].log_probs for index, row in enumerate(states) if row in replies}
+    def value_batch(self, batch: TensorDictBase, plans: Sequence[ScoringPlan] = ()) -> list[Draws]:
+        """Write the values of the states and the next states, and score the plans in that pass."""
+        check_objects(batch, "observation")
+        states = get_objects(batch, "observation") + get_objects(batch, ("next", "observation"))
+        ended = batch["next", "terminated"]
+        values, draws = self._values(states, torch.stack([torch.zeros_like(ended), ended]), plans)
+        batch["state_value"], batch["next", "state_value"] = values
+        return draws
 
-    @renamable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        self.assess(tensordict, {})
-        return tensordict
+        keys = self.tensor_keys
+        if ("next", keys.observation) in tensordict:
+            self.value_batch(view := self.with_default_keys(tensordict))
+            tensordict.set(("next", keys.state_value), view["next", "state_value"])
+            return tensordict.set(keys.state_value, view["state_value"])
+        check_objects(tensordict, keys.observation)
+        # An estimator stacks the states and the next states, and maps over the two. The objects
+        # of both arrive here together, so they are nested deeper than the batch size says.
+        states = _flatten(tensordict.get(keys.observation).tolist())
+        ended = tensordict.get(keys.terminated, torch.zeros(*tensordict.shape, 1, dtype=torch.bool))
+        values = _OutsideVmap.apply(ended, lambda whole: self._values(states, whole)[0])
+        return tensordict.set(keys.state_value, values)
 
     def save(self, folder: PathLike) -> None:
         """Write the head into a model's folder."""

@@ -8,7 +8,6 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
-from torchrl_actprm._choices import RewardKind
 from torchrl_actprm._errors import ActPRMError, check_choice, check_range
 from torchrl_actprm._keys import Renamable, renamable
 from torchrl_actprm._tensordicts import get_objects
@@ -29,6 +28,7 @@ class ActionScorer(Renamable, TensorDictModuleBase):
 
     - ``candidate_log_reward``: the log of each reward, before any penalty;
     - ``candidate_penalty``: ``length_penalty`` times the thought's share of the longest length;
+    - ``candidate_reward``: each reward after the penalty;
 
     and one a row:
 
@@ -41,10 +41,7 @@ class ActionScorer(Renamable, TensorDictModuleBase):
 
     Args:
         lm: the model in training.
-        reward: ``"mean"`` is ``exp(mean log p)`` over the action's tokens, ``"exact"`` is the
-            action's whole likelihood, and ``"joint"`` is a :class:`JointLikelihood` with the
-            generic examples. Give a :class:`ThoughtReward` for other examples or another scorer.
-        frozen: for a reward given by name, whether the base model scores, and not the policy.
+        reward: what thoughts are ranked by. By default, ``ActionLikelihood(lm)``.
         length_penalty: what a thought of the greatest allowed length loses.
         penalize: whether that comes off the ``"log"`` of the reward, as ``em`` weights take it, or
             off the ``"reward"``, as the other rules do.
@@ -62,23 +59,23 @@ class ActionScorer(Renamable, TensorDictModuleBase):
         self,
         lm: LanguageModel,
         *,
-        reward: RewardKind | ThoughtReward = "mean",
-        frozen: bool = False,
+        reward: ThoughtReward | None = None,
         length_penalty: float = 0.0,
         penalize: Penalize = "log",
         keep_best: bool = True,
     ) -> None:
         super().__init__()
-        if not isinstance(reward, ThoughtReward):
-            check_choice("reward", reward, RewardKind)
-        elif frozen:
-            raise ActPRMError("frozen is for a reward given by name; set it on the ThoughtReward")
+        if not isinstance(reward, ThoughtReward | None):
+            raise ActPRMError(
+                f"reward must be a ThoughtReward, such as ActionLikelihood(lm), not {reward!r}"
+            )
         check_choice("penalize", penalize, Penalize)
         check_range("length_penalty", length_penalty, 0)
         self.in_keys = ["observation", "logged_action", "candidates"]
         self.out_keys = [
             "candidate_log_reward",
             "candidate_penalty",
+            "candidate_reward",
             "no_thought_log_reward",
             "chosen",
             "chosen_reward",
@@ -86,22 +83,13 @@ class ActionScorer(Renamable, TensorDictModuleBase):
             "action_log_prob",
             "candidates",
         ]
-        self.lm, self.reward, self.frozen = lm, reward, frozen
+        self.lm, self.reward = lm, ActionLikelihood(lm) if reward is None else reward
         self.length_penalty, self.penalize, self.keep_best = length_penalty, penalize, keep_best
-        if frozen:
-            lm.keep_base()
-
-    def _thought_reward(self) -> ThoughtReward:
-        if isinstance(self.reward, ThoughtReward):
-            return self.reward
-        if self.reward == "joint":
-            return JointLikelihood(self.lm, frozen=self.frozen)
-        return ActionLikelihood(self.lm, per_token=self.reward == "mean", frozen=self.frozen)
 
     def _log_rewards(self, steps: list[tuple[Conversation, Thought, Message]]) -> list[float]:
         if not steps:
             return []
-        reward = self._thought_reward()
+        reward = self.reward
         states, thoughts, actions = map(list, zip(*steps, strict=True))
         if getattr(reward, "lm", None) is not self.lm:  # Tokens mean nothing to another model.
             thoughts = [
@@ -117,7 +105,7 @@ class ActionScorer(Renamable, TensorDictModuleBase):
             raise ActPRMError(f"{name} must give finite log-rewards of at most {_MAX_LOG_REWARD}")
         return found
 
-    def _merit(self, log_reward: float, penalty: float) -> tuple[float, float]:
+    def _penalised(self, log_reward: float, penalty: float) -> tuple[float, float]:
         """The penalised reward, and what breaks ties between rewards that underflow."""
         if self.penalize == "log":
             return math.exp(log_reward - penalty), log_reward - penalty
@@ -136,19 +124,25 @@ class ActionScorer(Renamable, TensorDictModuleBase):
         scores = iter(self._log_rewards(steps))
 
         log_rewards, penalties, baselines, chosen, rewards, replies = {}, {}, {}, {}, {}, {}
+        candidate_rewards = {}
         per_token = self.length_penalty / chat.context.thought_tokens
         for row in states:
             log_rewards[row] = [next(scores) for _ in groups[row]]
             baselines[row] = [next(scores)]
             penalties[row] = [per_token * len(thought.sampled) for thought in groups[row]]
-            merits = list(map(self._merit, log_rewards[row], penalties[row]))
-            best = merits.index(max(merits)) if self.keep_best else 0
-            chosen[row], rewards[row], thought = [best], [merits[best][0]], groups[row][best]
+            ranked = list(map(self._penalised, log_rewards[row], penalties[row]))
+            best = ranked.index(max(ranked)) if self.keep_best else 0
+            candidate_rewards[row] = [reward for reward, _ in ranked]
+            chosen[row], rewards[row], thought = [best], [ranked[best][0]], groups[row][best]
+            drawn_by = thought.drawn_by if thought.proposal == "state" else None
             message = actions[row].action(thought=thought.text)
-            replies[row] = Reply(message, thought=thought, action_tokens=tokens[row])
+            replies[row] = Reply(
+                message, thought=thought, action_tokens=tokens[row], drawn_by=drawn_by
+            )
 
         common.set_numbers(tensordict, "candidate_log_reward", log_rewards, width=len(groups[0]))
         common.set_numbers(tensordict, "candidate_penalty", penalties, width=len(groups[0]))
+        common.set_numbers(tensordict, "candidate_reward", candidate_rewards, width=len(groups[0]))
         common.set_numbers(tensordict, "no_thought_log_reward", baselines)
         common.set_numbers(tensordict, "chosen", chosen, dtype=torch.int64)
         common.set_numbers(tensordict, "chosen_reward", rewards)

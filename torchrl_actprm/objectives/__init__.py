@@ -6,6 +6,7 @@ from torchrl_actprm.objectives.groups import GroupAdvantage
 from torchrl_actprm.objectives.policy import PolicyLoss
 from torchrl_actprm.objectives.rollouts import AdvantageWeights, RolloutWeights
 from torchrl_actprm.objectives.sft import SFTLoss
+from torchrl_actprm.objectives.tokens import ReplyTokens
 from torchrl_actprm.objectives.weights import BanditWeights
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "BanditWeights",
     "GroupAdvantage",
     "PolicyLoss",
+    "ReplyTokens",
     "RolloutWeights",
     "SFTLoss",
     "TurnGAE",

@@ -16,6 +16,7 @@ from torchrl_actprm.data.worked_examples import WorkedExample, read_examples
 from torchrl_actprm.envs.flags import check_objects, is_in_play
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.lm.spans import Scores, Span
+from torchrl_actprm.modules.common import weights_checksum
 from torchrl_actprm.modules.critic import Critic
 from torchrl_actprm.objectives.base import TreeLoss
 
@@ -60,12 +61,13 @@ class ActPRMLoss(TreeLoss):
         lm: the model.
         view: ``"state"`` trains ``log p(z, x | s)``, ``"hindsight"`` trains ``log p(z | s, x)``,
             and ``"both"`` their sum.
-        examples: of the hindsight prompt: the sampler's. By default, the generic ones.
+        examples: the worked examples of the hindsight prompt. Give the same ones as to the
+            sampler. By default, the generic ones.
         kl_coeff: weighs the exact KL to the base model, summed over a thought's sampled tokens and
             averaged over candidates.
         max_ratio: if given, each sampled token is also weighed by its importance ratio, capped
             here. That applies only to thoughts that the policy drew, at temperature 1, in the view
-            being trained.
+            being trained. The ratio is exactly 1 until the weights change.
         critic: if given, it is trained on ``value_target``, in the same pass.
         critic_coeff: weighs its squared error.
         thought_dropout: the share of each step's weight that trains its action after an empty
@@ -151,7 +153,7 @@ class ActPRMLoss(TreeLoss):
             raise ActPRMError("weights must be finite, and only a thought's may be negative")
         weights = weights.double() / weights[..., 2].double().sum()
         weights[..., :2] *= 1 - self.thought_dropout
-        terms = []
+        terms, checksum = [], weights_checksum(self.lm)
         for row, group_weights in zip(rows, weights.tolist(), strict=True):
             share = sum(weight[2] for weight in group_weights)
             weighted = [
@@ -166,7 +168,9 @@ class ActPRMLoss(TreeLoss):
                 _CandidateTerm(
                     Span(prompt, z.tokens + after, start=0 if z.sampled else len(z.tokens)),
                     z,
-                    self._rescoring(states[row], view, prompt, z),
+                    None
+                    if z.drawn_by == checksum
+                    else self._rescoring(states[row], view, prompt, z),
                     *weight,
                 )
                 for view, prompt, after in self._views(states[row], actions[row])
@@ -185,8 +189,8 @@ class ActPRMLoss(TreeLoss):
         self, state: Conversation, view: View, prompt: Tokens, thought: Thought
     ) -> Span | None:
         """The span that gives a thought's importance ratios, if it has any in this view."""
-        on_policy = thought.proposal == view and not thought.frozen and thought.temperature == 1
-        if self.max_ratio is None or not on_policy or not thought.log_probs:
+        has_ratio = thought.proposal == view and not thought.frozen and thought.temperature == 1
+        if self.max_ratio is None or not has_ratio or not thought.log_probs:
             return None
         if view == "state" and prompt != self.lm.chat.prompt(state):
             return None  # A long action shortened the prompt since sampling.

@@ -1,43 +1,30 @@
-"""TorchRL's ``GAE`` and ``VTrace`` over turns, fed so that they compute what their papers say.
+"""TorchRL's ``GAE`` and ``VTrace``, with what a batch of turns needs around them.
 
-Both take precomputed values, because a transformer cannot run under their ``vmap``.
+The stock classes take a :class:`Critic` as they are. These also check the batch, leave out idle
+frames and failed worlds, and write what :class:`PolicyLoss` takes its ratios to.
 """
 
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
-from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor
 from torchrl.objectives.value import GAE, ValueEstimatorBase, VTrace
 
 from torchrl_actprm._errors import check_range
 from torchrl_actprm._keys import Renamable, renamable
-from torchrl_actprm._tensordicts import get_objects
-from torchrl_actprm._torchrl import ActorWithoutSamples
+from torchrl_actprm._tensordicts import stack_objects
 from torchrl_actprm.envs.flags import CHECKED_KEYS, check_batch, faults, learnable
-from torchrl_actprm.modules import common
+from torchrl_actprm.modules import ratios
+from torchrl_actprm.modules.agent import Agent
 from torchrl_actprm.modules.critic import Critic
-from torchrl_actprm.modules.draws import plan_draws
-
-_READ = [("next", key) for key in ("reward", "done", "terminated")]
-_VALUES: list[NestedKey] = ["state_value", ("next", "state_value")]
-_ESTIMATES = ["advantage", "value_target"]
-
-
-@dataclass(frozen=True)
-class OldLogProbs:
-    """One log-prob a draw of a reply, for the loss to clip against."""
-
-    values: tuple[float, ...] = ()
 
 
 def keep_behaviour_log_probs(batch: TensorDictBase) -> None:
     """Write as ``old_log_probs`` those that each reply was drawn with."""
-    replies = enumerate(get_objects(batch, "action"))
-    old = {row: OldLogProbs(reply.log_probs) for row, reply in replies if reply is not None}
-    common.set_objects(batch, "old_log_probs", old, OldLogProbs())
+    batch.exclude("old_log_probs", "rho", inplace=True)  # V-trace's, from an earlier call.
+    batch["old_log_probs"] = stack_objects(ratios.old_log_probs(batch), batch.shape)
 
 
 def standardised(advantage: Tensor, weight: Tensor) -> Tensor:
@@ -54,13 +41,6 @@ def standardised(advantage: Tensor, weight: Tensor) -> Tensor:
     return (centred / (size + 1e-6)).float()
 
 
-def _stock_inputs(batch: TensorDictBase, *keys: str) -> TensorDictBase:
-    """What a stock estimator reads. The turn before a world's fault is cut off from it."""
-    done = batch["next", "done"].clone()
-    done[..., :-1, :] |= faults(batch)[..., 1:, :]
-    return batch.select(*keys, *_READ, *_VALUES).set(("next", "done"), done)
-
-
 class TurnEstimator(Renamable, ValueEstimatorBase):
     """A value estimator over turns, with a :class:`Critic` as its ``value_network``."""
 
@@ -68,11 +48,22 @@ class TurnEstimator(Renamable, ValueEstimatorBase):
     in_keys: list[NestedKey] = []  # noqa: RUF012
     out_keys: list[NestedKey] = []  # noqa: RUF012
 
-    def __init__(self, critic: Critic, *, normalize: bool) -> None:
+    def __init__(self, critic: Critic, stock: ValueEstimatorBase, *, normalize: bool) -> None:
         super().__init__(value_network=critic)
         self.in_keys = [*CHECKED_KEYS, "action", ("next", "observation"), ("next", "reward")]
-        self.out_keys = [*_VALUES, *_ESTIMATES, "old_log_probs"]
-        self.critic, self.normalize = critic, normalize
+        self.out_keys = ["state_value", ("next", "state_value"), "advantage", "value_target"]
+        self.out_keys.append("old_log_probs")
+        self.critic, self.estimator, self.normalize = critic, stock, normalize
+
+    def _estimate(self, batch: TensorDictBase, weight: Tensor | float) -> TensorDictBase:
+        """Run the stock estimator on a valued batch. Its advantages hold ``weight`` as a factor."""
+        done = batch["next", "done"].clone()
+        done[..., :-1, :] |= faults(batch)[..., 1:, :]  # A turn is cut off from a world's fault.
+        found = self.estimator(batch.copy().set(("next", "done"), done))
+        live = learnable(batch)
+        advantage = found["advantage"] * live
+        batch["advantage"] = standardised(advantage, weight * live) if self.normalize else advantage
+        return batch.set("value_target", found["value_target"] * live)
 
     def value_estimate(self, tensordict: TensorDictBase, *args: Any, **kwargs: Any) -> Tensor:
         """The ``value_target``, without a change to the batch."""
@@ -101,47 +92,18 @@ class TurnGAE(TurnEstimator):
     def __init__(
         self, critic: Critic, *, gamma: float = 0.99, lmbda: float = 0.95, normalize: bool = False
     ) -> None:
-        super().__init__(critic, normalize=normalize)
         check_range("gamma", gamma, 0, 1)
         check_range("lmbda", lmbda, 0, 1)
         # The vectorised form raises when gamma times lambda is 0.
-        self.estimator = GAE(
-            gamma=float(gamma), lmbda=float(lmbda), value_network=None, vectorized=False
-        )
+        stock = GAE(gamma=float(gamma), lmbda=float(lmbda), value_network=None, vectorized=False)
+        super().__init__(critic, stock, normalize=normalize)
 
     @renamable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         check_batch(tensordict)
-        if self.critic.has_default_keys:
-            self.critic(tensordict)
-        else:  # This estimator's own keys count here, and not the critic's.
-            self.critic.assess(tensordict, {})
-        found = self.estimator(_stock_inputs(tensordict))
-        live = learnable(tensordict)
-        advantage, target = (found[key] * live for key in _ESTIMATES)
-        tensordict.exclude("rho", inplace=True)  # V-trace's, from an earlier call.
+        self.critic.value_batch(tensordict)
         keep_behaviour_log_probs(tensordict)
-        tensordict.set("advantage", standardised(advantage, live) if self.normalize else advantage)
-        return tensordict.set("value_target", target)
-
-
-@dataclass(frozen=True)
-class _Logged:
-    """Stands in for a distribution: whatever it is asked about, it answers for the logged reply."""
-
-    value: Tensor
-
-    def log_prob(self, action: None) -> Tensor:
-        return self.value
-
-
-class _LoggedReplies(ActorWithoutSamples):
-    """The actor for ``VTrace``, which would otherwise score a fresh action, not the logged one."""
-
-    in_keys = ("current_log_prob",)
-
-    def get_dist(self, tensordict: TensorDictBase) -> _Logged:
-        return _Logged(tensordict["current_log_prob"])
+        return self._estimate(tensordict, 1.0)
 
 
 class TurnVTrace(TurnEstimator):
@@ -151,7 +113,7 @@ class TurnVTrace(TurnEstimator):
     Writes the critic's entries, ``value_target``, and:
 
     - ``rho``: the importance ratio of the whole reply, before clipping. The reply is rescored at
-      its own temperature, and over the same admissible actions.
+      its own temperature, and over the same admissible actions. On-policy it is exactly 1.
     - ``advantage``: it already holds the clipped ``rho`` as a factor.
     - ``old_log_probs``: today's log-probs of the reply's draws. :class:`PolicyLoss` clips against
       them, so the behaviour policy is corrected for only once.
@@ -166,7 +128,7 @@ class TurnVTrace(TurnEstimator):
     Examples:
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> batch = make_env("babyai:GoToObj").rollout(1, Agent(lm, think=False))
-        >>> round(TurnVTrace(Critic(lm))(batch)["rho"].item(), 3)
+        >>> TurnVTrace(Critic(lm))(batch)["rho"].item()
         1.0
     """
 
@@ -179,38 +141,27 @@ class TurnVTrace(TurnEstimator):
         c_thresh: float = 1.0,
         normalize: bool = False,
     ) -> None:
-        super().__init__(critic, normalize=normalize)
         check_range("gamma", gamma, 0, 1)
         check_range("rho_thresh", rho_thresh, 0)
         check_range("c_thresh", c_thresh, 0)
-        self.in_keys, self.out_keys = [*self.in_keys, "action_log_prob"], [*self.out_keys, "rho"]
-        self.estimator = VTrace(
+        stock = VTrace(
             gamma=float(gamma),
-            actor_network=_LoggedReplies(),
+            actor_network=Agent(critic.lm).as_actor(),
             value_network=None,
             rho_thresh=float(rho_thresh),
             c_thresh=float(c_thresh),
         )
-        self.estimator.set_keys(sample_log_prob="action_log_prob")
+        stock.set_keys(sample_log_prob="action_log_prob")
+        super().__init__(critic, stock, normalize=normalize)
+        self.in_keys.append("action_log_prob")
+        self.out_keys.append("rho")
 
     @renamable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         check_batch(tensordict)
-        chat, replies = self.critic.lm.chat, get_objects(tensordict, "action")
-        states = common.states_to_learn(tensordict)
-        plans = {row: plan_draws(chat, state, replies[row]) for row, state in states.items()}
-        rescored = self.critic.assess(tensordict, plans)
-        old = {row: OldLogProbs(tuple(draws.tolist())) for row, draws in rescored.items()}
-        common.set_objects(tensordict, "old_log_probs", old, OldLogProbs())
-
-        inputs = _stock_inputs(tensordict, "action_log_prob")
-        live = learnable(tensordict)
-        inputs["action_log_prob"] = inputs["action_log_prob"] * live
-        common.set_numbers(inputs, "current_log_prob", {r: [sum(o.values)] for r, o in old.items()})
-        with set_interaction_type(InteractionType.DETERMINISTIC):
-            found = self.estimator(inputs)
-        advantage, target = (found[key] * live for key in _ESTIMATES)
-        rho = (inputs["current_log_prob"] - inputs["action_log_prob"]).exp()
-        if self.normalize:
-            advantage = standardised(advantage, rho.clamp(max=self.estimator.rho_thresh) * live)
-        return tensordict.update({"advantage": advantage, "value_target": target, "rho": rho})
+        # The critic's pass rescores the replies too, and the actor then finds them up to date.
+        score = partial(self.critic.value_batch, tensordict)
+        current = ratios.current_log_probs(self.critic.lm, tensordict, score)
+        tensordict["old_log_probs"] = stack_objects(current, tensordict.shape)
+        rho = (ratios.totals(current, tensordict) - tensordict["action_log_prob"]).exp()
+        return self._estimate(tensordict.set("rho", rho), rho.clamp(max=self.estimator.rho_thresh))

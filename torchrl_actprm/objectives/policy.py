@@ -15,7 +15,7 @@ from torchrl_actprm.envs.flags import check_objects
 from torchrl_actprm.lm import weights
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.lm.spans import Scores
-from torchrl_actprm.modules.common import states_in_play
+from torchrl_actprm.modules import common, ratios
 from torchrl_actprm.modules.critic import Critic
 from torchrl_actprm.modules.draws import Draws, ScoringPlan, draws_of, plan_draws, read_draws
 from torchrl_actprm.objectives.advantages import TurnEstimator, TurnGAE, TurnVTrace
@@ -30,7 +30,8 @@ _LARGEST_LOG_RATIO = 20.0  # Beyond it exp overflows, and a clipped draw's gradi
 @dataclass(frozen=True)
 class _TurnTerm:
     plan: ScoringPlan
-    old_log_probs: Sequence[float]
+    old: ratios.LogProbs
+    checksum: int
     advantage: float
     value_target: float
 
@@ -41,7 +42,8 @@ class PolicyLoss(TreeLoss):
     A draw is a sampled token, or the choice among admissible actions, and takes its turn's
     ``advantage``. Terms are summed over a reply's draws and averaged over turns, so on-policy this
     is the policy gradient. Ratios are taken to the ``old_log_probs`` that our estimators write, or
-    without those, to the log-probs that the reply was drawn with.
+    without those, to the log-probs that the reply was drawn with. Until the weights change, every
+    ratio is exactly 1, in any precision.
 
     Calling the module returns ``loss_objective``, ``loss_critic``, ``loss_entropy`` and
     ``loss_kl``, to be summed, and these figures: the ``entropy`` and ``kl_approx`` of a reply, and
@@ -154,26 +156,23 @@ class PolicyLoss(TreeLoss):
         if self._has_estimator and keys.advantage not in batch:
             batch = self.value_estimator(batch.copy())
         replies = get_objects(batch, keys.action)
-        olds = get_objects(batch, keys.old_log_probs) if keys.old_log_probs in batch else None
+        olds = ratios.old_log_probs(batch, keys.action, keys.old_log_probs)
         failed = batch.get(("next", keys.fault), torch.zeros(len(replies))).reshape(-1).tolist()
         advantages = self._numbers(batch, keys.advantage)
         targets = [0.0] * len(replies)
         if critic is not None:
             targets = self._numbers(batch, keys.value_target)
-        terms = []
-        for row, state in states_in_play(batch, keys.observation).items():
+        terms, checksum = [], common.weights_checksum(self.lm)
+        for row, state in common.states_in_play(batch, keys.observation).items():
             if failed[row]:
                 continue
-            plan = (
-                ScoringPlan() if self.critic_only else plan_draws(self.lm.chat, state, replies[row])
-            )
-            if 0 in (plan.temperature, *(span.sampling.temperature for span in plan.written)):
-                raise ActPRMError("a reply drawn at temperature 0 has no policy gradient")
-            plan = plan if critic is None else replace(plan, state=critic.span(state))
-            old = replies[row].log_probs if olds is None else olds[row].values
-            terms.append(
-                _TurnTerm(plan, () if self.critic_only else old, advantages[row], targets[row])
-            )
+            plan, old = ScoringPlan(), ratios.LogProbs()
+            if not self.critic_only:
+                plan, old = plan_draws(self.lm.chat, state, replies[row]), olds[row]
+                ratios.check_has_gradient(plan)
+            if critic is not None:
+                plan = replace(plan, state=critic.span(state))
+            terms.append(_TurnTerm(plan, old, checksum, advantages[row], targets[row]))
         if not terms:
             raise ActPRMError("the batch has no turn to train on")
         return terms
@@ -185,12 +184,11 @@ class PolicyLoss(TreeLoss):
 
     def _sums(self, terms: Sequence[_TurnTerm], found: Sequence[Draws]) -> Tensor:
         """The ``out_keys``, summed over these turns."""
-        new, entropy, kl = (
-            torch.cat([getattr(draws, name) for draws in found])
-            for name in ("log_probs", "entropy", "kl")
-        )
-        old = new.new_tensor([value for term in terms for value in term.old_log_probs])
-        advantage = new.new_tensor([t.advantage for t in terms for _ in t.old_log_probs])
+        pairs = zip(found, terms, strict=True)
+        new = torch.cat([ratios.without_rounding(d.log_probs, t.old, t.checksum) for d, t in pairs])
+        entropy, kl = torch.cat([d.entropy for d in found]), torch.cat([d.kl for d in found])
+        old = new.new_tensor([value for term in terms for value in term.old.values])
+        advantage = new.new_tensor([t.advantage for t in terms for _ in t.old.values])
         log_ratio = (new - old).clamp(max=_LARGEST_LOG_RATIO)
         ratio = log_ratio.exp()
         clipped = ratio.clamp(1 - self.clip_epsilon, 1 + self.clip_epsilon)
@@ -214,7 +212,7 @@ class PolicyLoss(TreeLoss):
         return (values - values.new_tensor([term.value_target for term in terms])).square().sum()
 
     def _output(self, sums: Tensor, terms: Sequence[_TurnTerm]) -> TensorDictBase:
-        draws = max(1, sum(len(term.old_log_probs) for term in terms))
+        draws = max(1, sum(len(term.old.values) for term in terms))
         output = TensorDict(dict(zip(self.out_keys, sums / len(terms), strict=True)))
         output["clip_fraction"] = sums[-1] / draws
         return output.update(output.select(*_FIGURES).detach())

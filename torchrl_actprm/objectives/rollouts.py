@@ -21,24 +21,10 @@ from torchrl_actprm.objectives.weights import (
     WEIGHT_KEYS,
     group_figures,
     group_weights,
-    penalised,
+    shaped_rewards,
 )
 
 _OF_GROUPS = ["episode_id", "rollouts", *SCORE_KEYS]
-
-
-def _rewards(steps: TensorDictBase, rule: Rule) -> tuple[torch.Tensor, torch.Tensor]:
-    """The env's rewards and their logs, in double precision.
-
-    A reward that no transform has changed is taken from the scorer's log, which cannot underflow.
-    """
-    given = steps["next", "reward"][..., 0].double()
-    shaped = (steps["next", "reward"] != steps.get("chosen_reward", 0.0))[..., 0]
-    if rule == "em" and (given[shaped] < 0).any():
-        raise ActPRMError("em weights need rewards that are not negative; use another rule")
-    scored, log_scored = penalised(*(steps[key][..., 0] for key in SCORE_KEYS[:2]))
-    logs = given.clamp(min=torch.finfo(given.dtype).tiny).log()
-    return given.where(shaped, scored), logs.where(shaped, log_scored)
 
 
 def _check_groups(batch: TensorDictBase, rollouts: int) -> None:
@@ -88,8 +74,8 @@ class RolloutWeights(Renamable):
         check_range("gamma", gamma, 0, 1)
         check_choice("rule", rule, Rule)
         check_range("top_k", top_k, 1)
-        following = [("next", "reward"), ("next", "episode_end")]
-        self.in_keys = [*_OF_GROUPS, "chosen_reward", "episode", "turn", *following]
+        outcome = [("next", "reward"), ("next", "episode_end")]
+        self.in_keys = [*_OF_GROUPS, "chosen_reward", "episode", "turn", *outcome]
         self.out_keys = [*WEIGHT_KEYS, *GROUP_KEYS, "return"]
         self.rollouts, self.gamma, self.rule, self.top_k = rollouts, gamma, rule, top_k
         self._waiting: defaultdict[int, list[TensorDictBase]] = defaultdict(list)
@@ -102,7 +88,9 @@ class RolloutWeights(Renamable):
         """Go on from a :meth:`state_dict`."""
         self._waiting = defaultdict(list, {e: list(s) for e, s in state["waiting"].items()})
         for step in (step for steps in self._waiting.values() for step in steps):
-            for frame in (step, step["next"]):  # Some stored steps have no such flag.
+            # Steps that earlier releases stored lack these entries.
+            step.setdefault("candidate_reward", step["next", "reward"])
+            for frame in (step, step["next"]):
                 frame.setdefault("fault", torch.zeros_like(step["episode"], dtype=torch.bool))
 
     @renamable
@@ -128,7 +116,10 @@ class RolloutWeights(Renamable):
 
     def _weigh(self, group: TensorDictBase) -> TensorDictBase:
         log_reward, _, no_thought = (group[key][..., 0] for key in SCORE_KEYS)
-        returns, log_returns = _rewards(group, self.rule)
+        rewards = shaped_rewards(
+            group, group["next", "reward"], group.get("chosen_reward", 0.0), self.rule
+        )
+        returns, log_returns = (each[..., 0] for each in rewards)
         if self.gamma > 0:
             for turn in reversed(range(len(returns) - 1)):
                 returns[turn] += self.gamma * returns[turn + 1]
@@ -145,9 +136,10 @@ class RolloutWeights(Renamable):
 class AdvantageWeights(Renamable):
     """Weighs each thought by its advantage: ``rollouts`` mode with a critic.
 
-    It takes the same batches as :class:`RolloutWeights`, but nothing waits: the critic values what
-    lies beyond a cut or a turn limit. It returns each batch as ``[steps, rollouts]``, with the
-    estimator's entries and those of :class:`BanditWeights`. Give the loss the same critic.
+    It takes the same batches as :class:`RolloutWeights`, but updates need not wait for episodes to
+    end, because the critic estimates the remaining return. It returns each batch as
+    ``[steps, rollouts]``, with the estimator's entries and those of :class:`BanditWeights`. Give
+    the loss the same critic.
 
     Args:
         estimator: V-trace needs state proposals, as no others come from the policy.

@@ -6,7 +6,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from torchrl_actprm._choices import Rule
-from torchrl_actprm._errors import check_choice, check_range
+from torchrl_actprm._errors import ActPRMError, check_choice, check_range
 from torchrl_actprm._keys import Renamable, renamable
 
 SCORE_KEYS = ["candidate_log_reward", "candidate_penalty", "no_thought_log_reward"]
@@ -14,10 +14,21 @@ WEIGHT_KEYS = ["thought_weight", "action_weight", "share"]
 GROUP_KEYS = ["effective_size", "thought_gain"]
 
 
-def penalised(log_reward: Tensor, penalty: Tensor) -> tuple[Tensor, Tensor]:
-    """The rewards less the penalty, and the log-rewards less the penalty, in double precision."""
-    log_reward, penalty = log_reward.double(), penalty.double()
-    return log_reward.exp() - penalty, log_reward - penalty
+def shaped_rewards(
+    steps: TensorDictBase, shaped: Tensor, unshaped: Tensor | float, rule: Rule
+) -> tuple[Tensor, Tensor]:
+    """The rewards as the env's transforms left them, and their logs, in double precision.
+
+    A reward that no transform has changed is taken from the scorer's log, which cannot underflow.
+    """
+    changed, shaped = shaped != unshaped, shaped.double()
+    if rule == "em" and (shaped[changed] < 0).any():
+        raise ActPRMError("em weights need rewards that are not negative; use another rule")
+    log_reward, penalty = (steps[key].double() for key in SCORE_KEYS[:2])
+    logs = shaped.clamp(min=torch.finfo(shaped.dtype).tiny).log()
+    return shaped.where(changed, log_reward.exp() - penalty), logs.where(
+        changed, log_reward - penalty
+    )
 
 
 def group_weights(
@@ -55,10 +66,21 @@ def group_figures(log_values: Tensor, log_reward: Tensor, no_thought: Tensor) ->
     return dict(zip(GROUP_KEYS, (size.float(), gain), strict=True))
 
 
+def _refuse_shaped(steps: TensorDictBase) -> None:
+    given, chosen = steps.get(("next", "reward"), None), steps.get("chosen_reward", None)
+    if given is not None and chosen is not None and not torch.equal(given, chosen):
+        raise ActPRMError(
+            "a transform changed the reward of the chosen thought alone; collect with "
+            "make_collector, or append CandidateRewards() to the env after it"
+        )
+
+
 class BanditWeights(Renamable, TensorDictModuleBase):
     """Weighs each step's candidates against each other: Act-PRM's ``bandit`` mode.
 
-    Reads the scores of an :class:`~torchrl_actprm.modules.ActionScorer`. Writes, as ``[..., G]``:
+    Reads the scores of an :class:`~torchrl_actprm.modules.ActionScorer` or, if the env has reward
+    transforms, what :class:`~torchrl_actprm.envs.CandidateRewards` made of them. Writes, as
+    ``[..., G]``:
 
     - ``thought_weight``: of the sampled tokens. It may be negative.
     - ``action_weight``: of the logged action and the delimiters. It is never negative.
@@ -93,7 +115,11 @@ class BanditWeights(Renamable, TensorDictModuleBase):
 
     @renamable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        log_reward, penalty, no_thought = (tensordict[key] for key in SCORE_KEYS)
-        values, log_values = penalised(log_reward, penalty)
+        log_reward, _, no_thought = (tensordict[key] for key in SCORE_KEYS)
+        unshaped = tensordict.get("candidate_reward", torch.zeros_like(log_reward))
+        if (shaped := tensordict.get(("next", "candidate_reward"), None)) is None:
+            _refuse_shaped(tensordict)
+            shaped = unshaped
+        values, log_values = shaped_rewards(tensordict, shaped, unshaped, self.rule)
         tensordict.update(group_weights(values, log_values, rule=self.rule, top_k=self.top_k))
         return tensordict.update(group_figures(log_values, log_reward, no_thought))
