@@ -13,7 +13,7 @@ from torchrl_actprm.data.conversation import Conversation
 from torchrl_actprm.data.reply import NO_REPLY, Reply, Thought, Tokens, View
 from torchrl_actprm.envs.flags import faults, is_in_play
 from torchrl_actprm.lm.model import LanguageModel
-from torchrl_actprm.lm.weights import fingerprint
+from torchrl_actprm.lm.weights import checksums
 
 SEED_KEYS = ["episode_id", "turn", "rollout"]
 
@@ -68,7 +68,7 @@ def stamp_version(tensordict: TensorDictBase, lm: LanguageModel) -> None:
 
 def weights_checksum(lm: LanguageModel) -> int:
     """Identifies the present weights. Unlike ``lm.version``, it holds across models and runs."""
-    return derive_seed(lm.model.name_or_path, *fingerprint(lm.trainable_parameters()))
+    return derive_seed(lm.model.name_or_path, *checksums(lm.trainable_parameters()))
 
 
 def think(
