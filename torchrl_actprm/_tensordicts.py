@@ -14,7 +14,7 @@ def get_objects(tensordict: TensorDictBase, key: NestedKey) -> list[Any]:
     """The objects under ``key``, one a frame, in the order of ``tensordict.reshape(-1)``.
 
     Examples:
-        >>> from torchrl_actprm.envs import make_env, get_objects
+        >>> from torchrl_actprm.envs import get_objects, make_env
         >>> rollout = make_env("babyai:GoToObj", num_envs=2).rollout(3)
         >>> len(get_objects(rollout, "observation"))
         6

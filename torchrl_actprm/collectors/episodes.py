@@ -10,6 +10,9 @@ def episode_statistics(batch: TensorDictBase) -> TensorDictBase:
     from a live env, its ``success``. A collector's cut is no end, so it counts for nothing.
 
     Examples:
+        >>> from torchrl_actprm.collectors import episode_statistics
+        >>> from torchrl_actprm.envs import make_env
+        >>> from torchrl_actprm.modules import UniformPolicy
         >>> env = make_env("babyai:GoToObj", max_turns=1, num_envs=3)
         >>> episode_statistics(env.rollout(1, UniformPolicy()))["length"].tolist()
         [1, 1, 1]

@@ -120,6 +120,9 @@ def make_collector(
             workers, this process extends that buffer, and the batches are still yielded.
 
     Examples:
+        >>> from torchrl_actprm.collectors import make_collector
+        >>> from torchrl_actprm.envs import make_env
+        >>> from torchrl_actprm.modules import UniformPolicy
         >>> env = make_env("babyai:GoToObj", num_envs=2)
         >>> next(iter(make_collector(env, UniformPolicy(), frames_per_batch=6))).shape
         torch.Size([2, 3])

@@ -33,6 +33,7 @@ class EpisodeReturn(Transform):
 
     Examples:
         >>> from torchrl.envs import RewardScaling
+        >>> from torchrl_actprm.envs import EpisodeReturn, make_env
         >>> env = make_env("babyai:GoToObj").append_transform(RewardScaling(loc=-0.5, scale=1.0))
         >>> env.append_transform(EpisodeReturn()).rollout(2)["next", "episode_return"].flatten()
         tensor([-0.5000, -1.0000])
@@ -62,6 +63,11 @@ class CandidateRewards(Transform):
     transformed env. With a collector of your own, put it after the reward transforms.
 
     Examples:
+        >>> from tensordict.nn import TensorDictSequential
+        >>> from torchrl_actprm.data import Episode, Message
+        >>> from torchrl_actprm.envs import CandidateRewards, LengthPenalty, LogReplayEnv
+        >>> from torchrl_actprm.lm import LanguageModel
+        >>> from torchrl_actprm.modules import ActionScorer, ThoughtSampler
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> policy = TensorDictSequential(ThoughtSampler(lm, num_thoughts=2), ActionScorer(lm))
         >>> env = LogReplayEnv([Episode((Message("user", "Hello?"), Message("assistant", "Hi.")))])
@@ -117,6 +123,9 @@ class LengthPenalty(_RewardTerm):
         penalty: the cost of one token.
 
     Examples:
+        >>> from torchrl_actprm.envs import LengthPenalty, make_env
+        >>> from torchrl_actprm.lm import LanguageModel
+        >>> from torchrl_actprm.modules import Agent
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> env = make_env("babyai:GoToObj").append_transform(LengthPenalty(0.01))
         >>> step = env.rollout(1, Agent(lm))
@@ -144,6 +153,7 @@ class InvalidActionPenalty(_RewardTerm):
         penalty: the cost of one refused action.
 
     Examples:
+        >>> from torchrl_actprm.envs import InvalidActionPenalty, make_env
         >>> env = make_env("babyai:GoToObj").append_transform(InvalidActionPenalty(0.5))
         >>> env.rollout(1)["next", "reward"].item()  # Without a policy, the action is empty.
         -0.5
@@ -166,6 +176,8 @@ class ConversationReward(_RewardTerm):
         every_turn: whether it is called after each turn, and not only when the episode ends.
 
     Examples:
+        >>> from torchrl_actprm.data import Episode, Message
+        >>> from torchrl_actprm.envs import ConversationReward, LogReplayEnv
         >>> brevity = ConversationReward(lambda conversation: -len(conversation.messages))
         >>> log = Episode((Message("user", "Hello?"), Message("assistant", "Hi.")))
         >>> LogReplayEnv([log]).append_transform(brevity).rollout(1)["next", "reward"].item()

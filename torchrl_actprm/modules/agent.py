@@ -44,6 +44,9 @@ class Agent(Renamable, TensorDictModuleBase):
         seed: with the episode and the turn, decides each reply.
 
     Examples:
+        >>> from torchrl_actprm.envs import make_env
+        >>> from torchrl_actprm.lm import LanguageModel
+        >>> from torchrl_actprm.modules import Agent
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> make_env("babyai:GoToObj").rollout(1, Agent(lm, think=False))["action_log_prob"].shape
         torch.Size([1, 1, 1])

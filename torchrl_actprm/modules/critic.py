@@ -64,6 +64,10 @@ class Critic(Renamable, TensorDictModuleBase):
         head: the critic's own weights. Give them to the optimizer beside the model's.
 
     Examples:
+        >>> from torchrl.objectives.value import GAE
+        >>> from torchrl_actprm.envs import make_env
+        >>> from torchrl_actprm.lm import LanguageModel
+        >>> from torchrl_actprm.modules import Critic
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> advantage = GAE(gamma=0.9, lmbda=0.9, value_network=Critic(lm))
         >>> advantage(make_env("babyai:GoToObj").rollout(2))["next", "state_value"].shape

@@ -40,6 +40,10 @@ class HistoryPolicy(Renamable, TensorDictModuleBase):
 
     Examples:
         >>> from torchrl.modules.llm import TransformersWrapper
+        >>> from torchrl_actprm.envs import make_env
+        >>> from torchrl_actprm.lm import LanguageModel
+        >>> from torchrl_actprm.modules import HistoryPolicy
+        >>> from torchrl_actprm.trainers import evaluate
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> tokenizer = lm.chat.tokenizer
         >>> tokenizer.pad_token = tokenizer.convert_ids_to_tokens(0)  # Not the end of a turn.

@@ -27,6 +27,9 @@ class Proposer(Renamable, TensorDictModuleBase, ABC):
         seed: with the episode and the turn, decides each step's seed.
 
     Examples:
+        >>> from torchrl_actprm.data import Episode, Message
+        >>> from torchrl_actprm.envs import LogReplayEnv, get_objects
+        >>> from torchrl_actprm.modules import Proposer
         >>> class Echo(Proposer):
         ...     def propose(self, states, actions, seeds):
         ...         return [[f"I read {state.messages[-1].content!r}."] for state in states]

@@ -17,6 +17,8 @@ class ThoughtReward(nn.Module, ABC):
     """What an :class:`ActionScorer` ranks thoughts by. To make your own, write :meth:`log_rewards`.
 
     Examples:
+        >>> from torchrl_actprm.lm import LanguageModel
+        >>> from torchrl_actprm.modules import ActionScorer, ThoughtReward
         >>> class Brevity(ThoughtReward):
         ...     def log_rewards(self, states, thoughts, actions):
         ...         return [-0.1 * len(thought.text.split()) for thought in thoughts]
@@ -57,6 +59,9 @@ class ActionLikelihood(ModelReward):
         frozen: whether its base model scores, and not the policy.
 
     Examples:
+        >>> from torchrl_actprm.data import Conversation, Message, Thought
+        >>> from torchrl_actprm.lm import LanguageModel
+        >>> from torchrl_actprm.modules import ActionLikelihood
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> state, action = Conversation((Message("user", "Hello?"),)), Message("assistant", "Hi.")
         >>> ActionLikelihood(lm).log_rewards([state], [Thought(text="Greet.")], [action])[0] < 0
@@ -98,6 +103,9 @@ class JointLikelihood(ModelReward):
         frozen: whether its base model scores, and not the policy.
 
     Examples:
+        >>> from torchrl_actprm.data import read_examples
+        >>> from torchrl_actprm.lm import LanguageModel
+        >>> from torchrl_actprm.modules import ActionScorer, JointLikelihood
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> scorer = ActionScorer(lm, reward=JointLikelihood(lm, examples=read_examples("lookup")))
     """

@@ -48,6 +48,11 @@ class ActionScorer(Renamable, TensorDictModuleBase):
         keep_best: if not, the first candidate is chosen whatever its score, as a control.
 
     Examples:
+        >>> from tensordict.nn import TensorDictSequential
+        >>> from torchrl_actprm.data import Episode, Message
+        >>> from torchrl_actprm.envs import LogReplayEnv
+        >>> from torchrl_actprm.lm import LanguageModel
+        >>> from torchrl_actprm.modules import ActionScorer, ThoughtSampler
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> policy = TensorDictSequential(ThoughtSampler(lm, num_thoughts=2), ActionScorer(lm))
         >>> log = Episode((Message("user", "Hello?"), Message("assistant", "Hi.")))

@@ -75,6 +75,12 @@ class ActPRMLoss(TreeLoss):
             drawn. Above 0, the model needs ``optional_thoughts=True``.
 
     Examples:
+        >>> from tensordict.nn import TensorDictSequential
+        >>> from torchrl_actprm.data import Episode, Message
+        >>> from torchrl_actprm.envs import LogReplayEnv
+        >>> from torchrl_actprm.lm import LanguageModel
+        >>> from torchrl_actprm.modules import ActionScorer, ThoughtSampler
+        >>> from torchrl_actprm.objectives import ActPRMLoss, BanditWeights
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> policy = TensorDictSequential(ThoughtSampler(lm, num_thoughts=2), ActionScorer(lm))
         >>> log = Episode((Message("user", "Hello?"), Message("assistant", "Hi.")))

@@ -83,6 +83,10 @@ class TurnGAE(TurnEstimator):
         normalize: whether to standardise the advantages over the batch.
 
     Examples:
+        >>> from torchrl_actprm.envs import make_env
+        >>> from torchrl_actprm.lm import LanguageModel
+        >>> from torchrl_actprm.modules import Agent, Critic
+        >>> from torchrl_actprm.objectives import TurnGAE
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> batch = make_env("babyai:GoToObj").rollout(2, Agent(lm, think=False))
         >>> TurnGAE(Critic(lm), gamma=0.9)(batch)["advantage"].shape
@@ -126,6 +130,10 @@ class TurnVTrace(TurnEstimator):
         normalize: whether to standardise the residuals over the batch, inside ``rho``.
 
     Examples:
+        >>> from torchrl_actprm.envs import make_env
+        >>> from torchrl_actprm.lm import LanguageModel
+        >>> from torchrl_actprm.modules import Agent, Critic
+        >>> from torchrl_actprm.objectives import TurnVTrace
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> batch = make_env("babyai:GoToObj").rollout(1, Agent(lm, think=False))
         >>> TurnVTrace(Critic(lm))(batch)["rho"].item()

@@ -32,6 +32,9 @@ class GroupAdvantage(Renamable):
         normalize: whether to scale the returned advantages to unit size.
 
     Examples:
+        >>> from torchrl_actprm.envs import make_env
+        >>> from torchrl_actprm.modules import UniformPolicy
+        >>> from torchrl_actprm.objectives import GroupAdvantage
         >>> env = make_env("babyai:GoToObj", rollouts=2, max_turns=1)
         >>> GroupAdvantage(rollouts=2)(env.rollout(1, UniformPolicy()))["advantage"].shape
         torch.Size([2, 1])

@@ -61,6 +61,10 @@ class PolicyLoss(TreeLoss):
         critic_only: while set, the loss trains the critic's head and leaves the policy as it is.
 
     Examples:
+        >>> from torchrl_actprm.envs import make_env
+        >>> from torchrl_actprm.lm import LanguageModel
+        >>> from torchrl_actprm.modules import Agent, Critic
+        >>> from torchrl_actprm.objectives import PolicyLoss, TurnGAE
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> critic = Critic(lm)
         >>> batch = TurnGAE(critic)(make_env("babyai:GoToObj").rollout(2, Agent(lm, think=False)))

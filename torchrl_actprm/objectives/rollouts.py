@@ -60,6 +60,12 @@ class RolloutWeights(Renamable):
         top_k: the ``k`` of ``"top-k"``.
 
     Examples:
+        >>> from tensordict.nn import TensorDictSequential
+        >>> from torchrl_actprm.data import Episode, Message
+        >>> from torchrl_actprm.envs import LogReplayEnv
+        >>> from torchrl_actprm.lm import LanguageModel
+        >>> from torchrl_actprm.modules import ActionScorer, ThoughtSampler
+        >>> from torchrl_actprm.objectives import RolloutWeights
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> policy = TensorDictSequential(ThoughtSampler(lm, num_thoughts=1), ActionScorer(lm))
         >>> log = Episode((Message("user", "Hello?"), Message("assistant", "Hi.")))
@@ -146,6 +152,12 @@ class AdvantageWeights(Renamable):
         rollouts: the size of a group.
 
     Examples:
+        >>> from tensordict.nn import TensorDictSequential
+        >>> from torchrl_actprm.data import Episode, Message
+        >>> from torchrl_actprm.envs import LogReplayEnv
+        >>> from torchrl_actprm.lm import LanguageModel
+        >>> from torchrl_actprm.modules import ActionScorer, Critic, ThoughtSampler
+        >>> from torchrl_actprm.objectives import AdvantageWeights, TurnGAE
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> policy = TensorDictSequential(ThoughtSampler(lm, num_thoughts=1), ActionScorer(lm))
         >>> log = Episode((Message("user", "Hello?"), Message("assistant", "Hi.")))

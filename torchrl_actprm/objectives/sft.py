@@ -32,6 +32,11 @@ class SFTLoss(TreeLoss):
             after an empty thought. If not, the reply is that of ``Agent(think=False)``.
 
     Examples:
+        >>> from torchrl_actprm.data import Episode, Message
+        >>> from torchrl_actprm.envs import LogReplayEnv
+        >>> from torchrl_actprm.lm import LanguageModel
+        >>> from torchrl_actprm.modules import LoggedPolicy
+        >>> from torchrl_actprm.objectives import SFTLoss
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> log = Episode((Message("user", "Hello?"), Message("assistant", "Hi.", thought="Hm.")))
         >>> batch = LogReplayEnv([log], thoughts=True).rollout(1, LoggedPolicy())

@@ -29,6 +29,11 @@ class ReplyTokens(Transform):
     admissible actions, and are padded on the left. ``advantage`` becomes ``[turns, 1, 1]``.
 
     Examples:
+        >>> from torchrl.objectives.llm import GRPOLoss
+        >>> from torchrl_actprm.envs import make_env
+        >>> from torchrl_actprm.lm import LanguageModel
+        >>> from torchrl_actprm.modules import Agent
+        >>> from torchrl_actprm.objectives import GroupAdvantage, ReplyTokens
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> batch = make_env("babyai:GoToObj", rollouts=2, max_turns=1).rollout(1, Agent(lm))
         >>> turns = ReplyTokens()(GroupAdvantage(rollouts=2)(batch))

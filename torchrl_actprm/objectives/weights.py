@@ -97,6 +97,9 @@ class BanditWeights(Renamable, TensorDictModuleBase):
         top_k: that ``k``.
 
     Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_actprm.objectives import BanditWeights
         >>> scores = TensorDict(
         ...     candidate_log_reward=torch.tensor([0.1, 0.3]).log(),
         ...     candidate_penalty=torch.zeros(2),
