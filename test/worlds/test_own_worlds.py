@@ -178,7 +178,7 @@ def answering(answer):
     ("factory", "cause"),
     [
         (lambda: gymnasium.make("CartPole-v1"), "observation is a ndarray"),
-        (dict, "must return a World or a gymnasium env, not a dict"),
+        (dict, "must return a World, a gymnasium env or a ChatEnv, not a dict"),
         (lambda: measuring([lambda: 1]), "a name of its own"),
         (lambda: measuring([scale, scale]), "a name of its own"),
         (answering(None), r"step\(\) must return Outcome, not NoneType"),
@@ -232,7 +232,17 @@ def test_a_wrong_name(name, cause):
         make_env(name, seed=1)
 
 
-@pytest.mark.parametrize("name", ["textworld:cooking", "alfworld:data", "crafter"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "textworld:cooking",
+        "alfworld:data",
+        "crafter",
+        "textarena:x",
+        "reasoning-gym:x",
+        "openenv:x",
+    ],
+)
 def test_a_missing_extra_gets_an_install_hint(name, actprm, monkeypatch):
     monkeypatch.setattr("torchrl_actprm._errors.find_spec", lambda name: None)
     (line,) = actprm(f"eval {name} --random", status=2).splitlines()

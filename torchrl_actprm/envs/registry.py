@@ -12,16 +12,21 @@ from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._imports import import_callable
 from torchrl_actprm.envs.world import WorldEnv
 
+# By name: the module under ``worlds``, its class, and how to write the name.
 _WORLDS = {
-    "babyai": ("BabyAIWorld", "babyai:LEVEL"),
-    "textworld": ("TextWorld", "textworld:CHALLENGE or textworld:FOLDER"),
-    "alfworld": ("ALFWorld", "alfworld:FOLDER"),
-    "crafter": ("CrafterWorld", "crafter[:GOAL]"),
-    "lookup": ("LookupWorld", "lookup[,depth=N]"),
-    "memory": ("MemoryWorld", "memory[,corridors=N]"),
-    "tau2": ("Tau2World", "tau2:DOMAIN"),
+    "babyai": ("babyai", "BabyAIWorld", "babyai:LEVEL"),
+    "textworld": ("textworld", "TextWorld", "textworld:CHALLENGE or textworld:FOLDER"),
+    "alfworld": ("alfworld", "ALFWorld", "alfworld:FOLDER"),
+    "crafter": ("crafter", "CrafterWorld", "crafter[:GOAL]"),
+    "lookup": ("lookup", "LookupWorld", "lookup[,depth=N]"),
+    "memory": ("memory", "MemoryWorld", "memory[,corridors=N]"),
+    "tau2": ("tau2", "Tau2World", "tau2:DOMAIN"),
+    "gymnasium": ("standard.gymnasium", "GymnasiumWorld", "gymnasium:ID"),
+    "textarena": ("standard.textarena", "TextArenaWorld", "textarena:ID"),
+    "reasoning-gym": ("standard.reasoning_gym", "ReasoningGymWorld", "reasoning-gym:NAME"),
+    "openenv": ("standard.openenv", "OpenEnvWorld", "openenv:URL"),
 }
-_FORMS = ", ".join(form for _, form in _WORLDS.values()) + " or package.module:factory"
+_FORMS = ", ".join(form for *_, form in _WORLDS.values()) + " or package.module:factory"
 _ENV_OPTIONS = set(inspect.signature(WorldEnv.__init__).parameters) - {"self", "make_world"}
 
 
@@ -44,20 +49,23 @@ def parse_name(name: str) -> tuple[str, str, dict[str, Any]]:
 def _resolve(name: str, options: dict[str, Any]) -> tuple[Callable[[], object], dict[str, Any]]:
     """What makes the world, and the options that are the env's own."""
     world, argument, named = parse_name(name)
-    for key in named.keys() & options.keys():
-        raise ActPRMError(f"leave {key} out of the env's name: it is set by a flag or keyword")
+    if twice := named.keys() & options.keys():
+        raise ActPRMError(
+            f"leave {min(twice)} out of the env's name: it is set by a flag or keyword"
+        )
     options = options | named
     own = {key: options.pop(key) for key in _ENV_OPTIONS & options.keys()}
     if world in _WORLDS:
-        module = importlib.import_module(f"torchrl_actprm.worlds.{world}")
-        factory, arguments = getattr(module, _WORLDS[world][0]), [argument] * bool(argument)
+        module, class_name, _ = _WORLDS[world]
+        factory = getattr(importlib.import_module(f"torchrl_actprm.worlds.{module}"), class_name)
+        arguments = [argument] if argument else []
     else:
         missing = f"there is no env {name!r}"
         factory, arguments = import_callable(world, argument, missing=missing, usage=_FORMS), []
     try:
         inspect.signature(factory).bind(*arguments, **options)
     except TypeError as error:
-        form = f"; use {_WORLDS[world][1]}" if world in _WORLDS and not options else ""
+        form = f"; use {_WORLDS[world][2]}" if world in _WORLDS and not options else ""
         raise ActPRMError(f"cannot make the env {name!r}: {error}{form}") from error
     return partial(factory, *arguments, **options), own
 
@@ -77,10 +85,12 @@ def action_options(name: str, *, tools: bool) -> dict[str, str]:
 def make_env(name: str, **options: Any) -> WorldEnv:
     """The env that the command line calls ``name``.
 
-    Options may be keywords or part of the name, as in ``"textworld:coin_collector,level=10"``.
-    Those of :class:`WorldEnv` go to it, and the others to the world or the user's factory.
+    Args:
+        name: such as ``"lookup"`` or, with an option, ``"textworld:coin_collector,level=10"``.
+        options: those of :class:`WorldEnv` go to it, and the others to the world or its factory.
 
     Examples:
+        >>> from torchrl_actprm.envs import make_env
         >>> make_env("babyai:GoToObj", num_envs=4, split="test").batch_size
         torch.Size([4])
     """

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning, check_choice, check_range
 from torchrl_actprm.data.conversation import Conversation, Message
@@ -69,7 +70,7 @@ def _after(row: Row, action: Message, outcome: Outcome) -> Row:
 
 
 class WorldEnv(TextEnv):
-    """A batched env of any ``World``, or of any gymnasium env with text observations and actions.
+    """A batched env of a ``World``, of a gymnasium env of texts, or of a TorchRL ``ChatEnv``.
 
     Beside the entries of every text env it gives the flags ``success`` and ``invalid``.
     A world that raises, hangs or dies is replaced, with a warning. Its episode stops on a frame
@@ -77,7 +78,7 @@ class WorldEnv(TextEnv):
     So does an episode whose policy gives a ``Reply`` with a ``fault``.
 
     Args:
-        make_world: makes one world.
+        make_world: makes one of those. A ``ChatEnv`` needs a batch size of 1 and a data loader.
         name: for messages and run folders. By default, the world's class name.
         num_envs: how many episodes are played at once.
         rollouts: how many times each task is played, for a group baseline. It multiplies the rows.
@@ -127,7 +128,12 @@ class WorldEnv(TextEnv):
         check_choice("split", split, Split)
         check_range("seed", seed, 0)
         check_range("timeout", timeout, 0.001)
-        world = as_world(make_world())
+        if isinstance(made := make_world(), EnvBase):
+            from torchrl_actprm.envs.chat import chat_world_factory  # TorchRL's LLM stack is large.
+
+            make_world = chat_world_factory(make_world, made)
+            made = make_world()
+        world = as_world(made)
         try:
             tasks = world.tasks(split)
         finally:

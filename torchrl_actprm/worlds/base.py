@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, SupportsFloat
 
 from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm.data.conversation import Conversation, Message
 
 Split = Literal["train", "validation", "test", "all"]
@@ -23,6 +24,11 @@ class WorldError(Exception):
 
     The episode is then lost to a fault: it is not scored, logged or learned from.
     """
+
+
+def split_of(task: str) -> str:
+    """The split of a task, by its text. A tenth of all tasks each are for validation and test."""
+    return {0: "test", 1: "validation"}.get(derive_seed("split", task) % 10, "train")
 
 
 def check_messages(name: str, messages: object) -> None:

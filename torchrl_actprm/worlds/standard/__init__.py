@@ -1,0 +1,1 @@
+"""Other libraries' envs by name: gymnasium, TextArena, Reasoning Gym and OpenEnv."""
