@@ -18,7 +18,7 @@ from torchrl_actprm import ActPRMError, ActPRMWarning
 from torchrl_actprm.data import Conversation, Episode, Message, ToolCall, read_logs, write_logs
 from torchrl_actprm.envs import WorldEnv
 from torchrl_actprm.evaluation.intervals import pass_all, wilson_interval
-from torchrl_actprm.modules import Agent, EndpointPolicy
+from torchrl_actprm.modules import Agent, EndpointPolicy, ExpertPolicy
 from torchrl_actprm.trainers import Run, evaluate, evaluate_logs
 
 SHOP = "04_your_own_world:shop"
@@ -203,6 +203,20 @@ class Benchmark(toy.Lever):
 
     def reset(self, task):
         return Conversation((Message("user", f"live {task}"),), admissible=toy.ACTIONS)
+
+
+def test_a_listed_task_that_is_repeated_counts_as_one_task():
+    class Mixed(Benchmark):
+        def reset(self, task):
+            self.winner = "left" if task == "a" else "right"
+            return super().reset(task)
+
+        def expert(self):
+            return toy.ACTIONS[1]
+
+    env = WorldEnv(Mixed, split="test", max_episodes=60, parallel="none")
+    low, high = evaluate(env, ExpertPolicy(env)).ci95
+    assert (low, high) == (pytest.approx(0.1, abs=0.1), 1)
 
 
 def test_tasks_that_were_trained_on_stay_out_of_validation_and_test(

@@ -39,7 +39,7 @@ def _typed(label: str) -> str:
 
 def _show(label: str, text: str) -> None:
     """Control characters are spelt out, so that a model's text cannot steer the terminal."""
-    plain = (c if c.isprintable() or c.isspace() else ascii(c)[1:-1] for c in text)
+    plain = (c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
     print(f"{label}: {''.join(plain)}")
 
 

@@ -69,7 +69,8 @@ def collect(
         policy = Agent(lm, temperature=temperature, seed=seed, **acting)
     if not (logs := collect_logs(world, policy=policy, all_episodes=all_episodes, progress=True)):
         player = "expert" if policy is None else "model"
-        raise ActPRMError(f"the {player} won none of {episodes} tasks, so {out} was not written")
+        verb = "won" if world.states_success and not all_episodes else "finished"
+        raise ActPRMError(f"the {player} {verb} none of {episodes} tasks, so {out} was not written")
     write_logs(logs, out, overwrite=overwrite)
     skipped = f"; skipped {episodes - len(logs)}" if len(logs) < episodes else ""
     outcome = f"{sum(log.success is True for log in logs)} succeeded"

@@ -28,7 +28,8 @@ Given = dict[str, Any]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 ENV_HELP = (
     "babyai:LEVEL, textworld:CHALLENGE, textworld:FOLDER, alfworld:FOLDER, crafter, crafter:GOAL, "
-    "lookup, memory, tau2:DOMAIN or package.module:factory. Options follow as ,NAME=VALUE."
+    "lookup, memory, tau2:DOMAIN, gymnasium:ID, textarena:ID, reasoning-gym:NAME, openenv:URL "
+    "or package.module:factory. Options follow as ,NAME=VALUE."
 )
 Env = Annotated[str, typer.Argument(help=ENV_HELP)]
 OutFile = Annotated[Path, typer.Option(help="The JSONL file to write.")]

@@ -5,7 +5,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 from statistics import fmean
 from typing import Any
 
@@ -49,8 +48,8 @@ class Evaluation:
         transcripts: the episodes, with their thoughts, in the order played. Each has its return
             as ``reward``, and ``success`` if the world states it. A lost one has no reward.
         thought_true: the share of the thoughts that were true, where the world can tell.
-        pass_k: for k from 1 to the env's ``rollouts``, the chance that all of k tries of a task
-            succeed.
+        pass_k: for k from 1 to the most tries that a task had, the chance that all of k tries
+            of a task succeed.
 
     Examples:
         >>> from torchrl_actprm.envs import make_env
@@ -184,20 +183,15 @@ def evaluate(env: WorldEnv, policy: TensorDictModuleBase, *, progress: bool = Fa
         >>> evaluate(env, ExpertPolicy(env)).success_rate
         1.0
     """
-    if env.tasks is not None and (env.max_episodes or 0) > len(env.tasks):
-        warnings.warn(
-            f"{env.max_episodes} episodes repeat the {len(env.tasks)} tasks of {env.name}, so the "
-            "interval says too little of other tasks",
-            ActPRMWarning,
-            stacklevel=2,
-        )
     played = _play(env, policy, progress)
     if not (scored := [each for each in played if not each.lost]):
         raise ActPRMError("every episode was lost to a fault; the warnings above give the causes")
-    tasks = [list(tries) for _, tries in groupby(scored, lambda each: each.key[0])]
+    tasks = defaultdict(list)
+    for each in scored:
+        tasks[env.task(each.key[0])].append(each)
     successes: dict[str, Any] = dict.fromkeys(("successes", "success_rate", "ci95"))
     if env.states_success:
-        successes = _success_figures([[each.won for each in task] for task in tasks])
+        successes = _success_figures([[each.won for each in task] for task in tasks.values()])
     turns, chosen = sum(len(each.rewards) for each in scored), sum(each.chosen for each in scored)
     goals = _goal_rates(env.goals.values())
     transcripts = tuple(_transcript(env, each) for each in played)
@@ -206,7 +200,7 @@ def evaluate(env: WorldEnv, policy: TensorDictModuleBase, *, progress: bool = Fa
         faults=len(played) - len(scored),
         invalid_action_rate=sum(each.invalid for each in scored) / turns,
         mean_return=fmean(each.episode_return for each in scored),
-        return_ci95=_interval([[each.episode_return for each in task] for task in tasks]),
+        return_ci95=_interval([[each.episode_return for each in task] for task in tasks.values()]),
         mean_turns=turns / len(scored),
         goals=goals,
         score=env.score(goals) if goals else None,

@@ -116,7 +116,7 @@ class BabyAIWorld(World):
             self._level.reset(seed=task)
         self._turns = 0
         self._bot: Any = None
-        self._advice: Message | None = None
+        self._expert_action: Message | None = None
         self._last_move: Actions | None = None
         messages = (
             Message("system", f"You are in a grid world. {self._moves.rule}"),
@@ -131,10 +131,12 @@ class BabyAIWorld(World):
         if (name := self._moves.read(action)) is None:
             text = f"{self._moves.refusal}\n{self.view()}"
             return Outcome(observation=text, truncated=truncated, invalid=True)
-        if self._advice is None:  # A bot that misses a step loses track, so a new one will plan.
+        if (
+            self._expert_action is None
+        ):  # A bot that misses a step loses track, so a new one will plan.
             self._bot = None
         move, _, effect = _MOVES[name]
-        self._advice, self._last_move = None, move
+        self._expert_action, self._last_move = None, move
         before = self._snapshot()
         _, reward, terminated, _, _ = self._level.step(move)
         effect = "Nothing happened." if self._snapshot() == before else effect
@@ -153,8 +155,8 @@ class BabyAIWorld(World):
         return bot
 
     def expert(self) -> Message:
-        if self._advice is not None:
-            return self._advice
+        if self._expert_action is not None:
+            return self._expert_action
         if self._bot is None:
             self._bot, self._last_move = self._new_bot(), None
         self._bot.stack = _SubgoalStack(self._bot.stack)
@@ -165,5 +167,5 @@ class BabyAIWorld(World):
         name = next((name for name, (known, _, _) in _MOVES.items() if known == move), None)
         if name is None:
             raise ExpertError("the bot believes that it has finished")
-        self._advice = self._moves.action(name)
-        return self._advice
+        self._expert_action = self._moves.action(name)
+        return self._expert_action

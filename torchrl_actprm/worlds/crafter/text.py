@@ -64,8 +64,8 @@ def describe(view: View) -> str:
     vitals = ", ".join(f"{name} {view.inventory[name]}" for name in VITALS)
     return "\n".join(
         [
-            *["You are asleep."] * view.sleeping,
-            *["It is night."] * view.night,
+            *(["You are asleep."] if view.sleeping else []),
+            *(["It is night."] if view.night else []),
             f"You face {view.at(view.facing)} ({facing}). Beside you: {beside}.",
             f"Nearest: {seen or 'nothing'}.",
             f"Of 9: {vitals}.",

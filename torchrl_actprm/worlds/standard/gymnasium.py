@@ -71,7 +71,8 @@ class GymnasiumWorld(SeededWorld, GymWorld):
             env = gymnasium.make(id, **options)
             if "ansi" in env.metadata.get("render_modes", ()):
                 env.close()
-                env = gymnasium.make(id, **options | {"render_mode": "ansi"})
+                options["render_mode"] = "ansi"
+                env = gymnasium.make(id, **options)
         GymWorld.__init__(self, env)
         self._shows_values = _is_readable(env.observation_space)
         if not self._shows_values and env.render_mode != "ansi":

@@ -129,8 +129,8 @@ class OpenEnvWorld(SeededWorld):
     def step(self, action: Message) -> Outcome:
         try:
             result = self._request("step", self._action(action))
-        except _InvalidActionError as error:
-            return Outcome(observation=f"Invalid action: {error}.", invalid=True)
+        except _InvalidActionError as reason:
+            return Outcome(observation=f"Invalid action: {reason}.", invalid=True)
         seen, done = result["observation"], result["done"]
         flags = (seen.get("metadata") or {}) | seen if done else {}
         error = seen.get("error") if self._has_tools else None

@@ -28,6 +28,7 @@ class TextArenaWorld(SeededWorld):
 
     parallel = "none"
     max_turns = 1000
+    _random_state: Any
 
     def __init__(self, id: str, *, hold_out: bool = True, **options: Any) -> None:
         require("textarena")
@@ -62,7 +63,7 @@ class TextArenaWorld(SeededWorld):
     def start(self, seed: int) -> Conversation:
         import textarena
 
-        self._random_state: Any = random.Random(seed).getstate()
+        self._random_state = random.Random(seed).getstate()
         with self._own_random_state():
             self._env = textarena.make(self._id, **self._options)
             self._env.reset(num_players=1, seed=seed)

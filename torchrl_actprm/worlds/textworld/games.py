@@ -2,12 +2,12 @@
 
 import json
 import os
-import tempfile
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError, check_range
+from torchrl_actprm._files import locked, write_folder
 
 CHALLENGES: dict[str, dict[str, Any]] = {
     "coin_collector": {"level": 5},
@@ -46,17 +46,13 @@ class Challenge:
         self._folder = cache / f"textworld-{version('textworld')}" / label
 
     def game(self, seed: int) -> Path:
-        """The game's file. Its folder appears whole, so processes may race to make it."""
+        """The game's file. One process makes it, and any others wait."""
         path = self._folder / str(seed) / "game.z8"
         if not path.is_file():
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._folder, prefix=".") as scratch:
-                self._compile(seed, Path(scratch, "new", path.name))
-                try:
-                    Path(scratch, "new").rename(path.parent)
-                except OSError:
-                    if not path.is_file():
-                        raise
+            with locked(path.parent, wait=True):
+                if not path.is_file():
+                    with write_folder(path.parent, private=False) as folder:
+                        self._compile(seed, folder / path.name)
         return path
 
     def _compile(self, seed: int, path: Path) -> None:

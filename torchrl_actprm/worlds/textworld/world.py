@@ -37,7 +37,7 @@ def _objective(game: Any) -> str:
     if kind not in ("Coin Collector", "Treasure Hunter"):
         return game.objective
     target = game.walkthrough[-1].removeprefix("take ").partition(" from ")[0]
-    risk = " Taking the wrong thing loses the game." * (kind == "Treasure Hunter")
+    risk = " Taking the wrong thing loses the game." if kind == "Treasure Hunter" else ""
     return f"Find the {target}, and take it.{risk}"
 
 
