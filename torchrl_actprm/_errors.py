@@ -1,6 +1,7 @@
 """The package's error and warning types, and the argument checks that raise them."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -21,6 +22,12 @@ class ErrorHint(str):
     @classmethod
     def given(cls, error: BaseException) -> bool:
         return any(isinstance(note, cls) for note in getattr(error, "__notes__", ()))
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelt out, so that a terminal obeys none of them."""
+    controls = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+    return re.sub(controls, lambda found: ascii(found[0])[1:-1], text)
 
 
 def require(module: str, *, extra: str | None = None) -> None:
