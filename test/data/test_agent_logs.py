@@ -288,6 +288,7 @@ def test_every_format_gives_the_same_episode_whether_guessed_or_named(name, labe
     assert read_logs(tmp_path / "out") == [episode]
 
 
+@pytest.mark.slow
 @settings(max_examples=600)
 @given(st.sampled_from(list(LOGS.values())), st.data())
 def test_a_log_with_a_changed_value_is_read_or_refused(tmp_path_factory, records, data):

@@ -30,12 +30,8 @@ from torchrl_actprm.data import LogReader, read_logs, values, write_logs
 @pytest.mark.parametrize(
     ("message", "cause"),
     [
-        (
-            said("user", [{"type": "image_url", "image_url": {}}]),
-            "type 'image_url' is not supported",
-        ),
-        (said("user", [{"type": "tool_result", "content": [{"type": "image"}]}]), "'image' is not"),
-        ({"type": "computer_call"}, "'computer_call' is not supported"),
+        (said("user", [{"type": "hologram"}]), "of type 'hologram' with the keys"),
+        ({"type": "dance_call"}, "'dance_call' is not supported"),
         (said("assistant", "<think>never"), "never closed"),
         (said("assistant", "<tool_call>\nf(1)\n</tool_call>"), "valid JSON"),
         (said("assistant", "x", weight=0.5), "whole number"),
@@ -153,6 +149,7 @@ TAU2 = {"info": {"environment_info": {"policy": "p"}}, "simulations": [{"message
 SAMPLES = [*FORMATS.values(), [TAU2], CHAT, [dict(zip(HEADER, row, strict=True)) for row in ROWS]]
 
 
+@pytest.mark.slow
 @settings(max_examples=1500)
 @given(st.sampled_from(SAMPLES), st.data())
 def test_a_log_with_a_changed_value_is_read_or_refused(tmp_path_factory, records, data):
@@ -161,6 +158,7 @@ def test_a_log_with_a_changed_value_is_read_or_refused(tmp_path_factory, records
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=500)
 @given(
     st.sampled_from(

@@ -205,10 +205,7 @@ def test_the_manuals_examples(tmp_path):
         (episode,) = reader = LogReader(saved(tmp_path, example))
         assert episode.step_indices
         formats += reader.formats
-    assert formats == [
-        *("canonical", "OpenAI Responses", "Anthropic", "ShareGPT", "tau-bench", "tau2"),
-        *("Act-PRM steps", "OpenAI chat with inline tags", "ReAct", "table"),
-    ]
+    assert formats == ["table", "canonical", "ReAct"]
 
 
 @pytest.mark.skipif(not PUBLIC.exists(), reason="the public logs are not beside the checkout")

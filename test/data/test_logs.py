@@ -129,9 +129,10 @@ def test_a_success_flag_stands_in_for_a_reward(tmp_path):
     assert [episode.reward for episode in read_logs(saved(tmp_path, "\n".join(lines)))] == [0, 1]
 
 
-def test_success_is_a_positive_or_unrecorded_reward():
-    episodes = [Episode((), reward=reward) for reward in (None, 0.0, 0.5, -1.0)]
-    assert [episode.reward for episode in successful(episodes)] == [None, 0.5]
+def test_success_is_a_full_or_unrecorded_reward():
+    episodes = [Episode((), reward=reward) for reward in (None, 0.0, 0.5, -1.0, 1.0)]
+    assert [episode.reward for episode in successful(episodes)] == [None, 1]
+    assert [episode.reward for episode in successful(episodes, above=0)] == [None, 0.5, 1]
 
 
 @given(

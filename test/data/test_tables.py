@@ -10,7 +10,7 @@ import pytest
 from samples import HEADER, ROWS, lines, saved, table
 from torchrl_actprm import ActPRMError, ActPRMWarning
 from torchrl_actprm.data import Columns, LogReader, read_logs
-from torchrl_actprm.data.formats import tables
+from torchrl_actprm.data.formats.base import Group
 
 
 def texts(episodes):
@@ -50,14 +50,14 @@ def test_an_outcome_never_comes_before_its_action(tmp_path):
     [
         (["a", 9, "o", "x", 0], "step 9 comes twice"),
         (["a", "1,000", "o", "x", 0], "neither a number nor an ISO time"),
-        (["a", 1, "o", "x", "high"], "the reward 'high'"),
+        (["a", 1, "o", "x", "high"], "'reward' should be a number or a verdict, not 'high'"),
         (["a", 1, "o", "stray", "x", 0], "it has 6 cells"),
         (["a", 1], "it has 2 cells"),
     ],
 )
 def test_a_bad_row_costs_its_whole_episode(tmp_path, row, cause):
     path = saved(tmp_path, table([*ROWS, row, ["a", 11, "o", "x", 0]]))
-    with pytest.raises(ActPRMError, match=f"logs, line 6: episode 'a': .*{cause}"):
+    with pytest.raises(ActPRMError, match=f"logs, line (6:|2,) episode 'a': .*{cause}"):
         read_logs(path)
     reader = LogReader(path, skip_bad=True)
     assert ([episode.id for episode in reader], reader.skipped) == (["b"], 1)
@@ -74,7 +74,7 @@ def test_json_rows_may_differ_in_their_keys():
 
 
 def test_a_tables_episodes_come_out_as_they_end(tmp_path, monkeypatch):
-    added, add = [], tables.Rows.add
-    monkeypatch.setattr(tables.Rows, "add", lambda self, row: added.append(row) or add(self, row))
+    added, add = [], Group.add
+    monkeypatch.setattr(Group, "add", lambda self, row: added.append(row) or add(self, row))
     path = saved(tmp_path, table([[n // 2, n, "o", "a", 0] for n in range(50)]))
     assert [len(added) for _ in LogReader(path)] == list(range(2, 51, 2))

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._errors import ActPRMError, printable
 from torchrl_actprm.cli import options, reading
-from torchrl_actprm.data import Conversation, Episode, read_examples, successful, write_logs
+from torchrl_actprm.data import Conversation, Episode, read_examples, write_logs
 from torchrl_actprm.data.conversation import as_text
 from torchrl_actprm.data.logs import warn_of
 from torchrl_actprm.data.tasks import task_of
@@ -31,12 +31,14 @@ Tool calls: {tool_calls}
 Turns with thoughts: {turns_with_thoughts}, and {turns_with_narration} more with narration"""
 
 
-def _counts(episode: Episode) -> dict[str, int]:
+def _counts(episode: Episode, won: bool | None) -> dict[str, int]:
     turns = [episode.messages[index] for index in episode.action_indices]
     return {
         "episodes": 1,
         "with_reward": int(episode.reward is not None),
-        "successful": len(successful([episode])),
+        "with_outcome": int(won is not None),
+        "with_system_prompt": int(episode.has_system_prompt),
+        "successful": int(won is not False),
         "assistant_turns": len(turns),
         "steps": len(episode.step_indices),
         "tool_calls": sum(len(turn.tool_calls) for turn in turns),
@@ -71,6 +73,8 @@ def _report(record: dict[str, Any]) -> Iterator[str]:
     if record["unfit_steps"]:
         yield f"Steps that cannot fit the context: {record['unfit_steps']}"
         yield from (f"  {problem}" for problem in record["unfit"])
+    if not record["with_system_prompt"]:
+        yield reading.NO_SYSTEM_PROMPT
     yield from (f"Rewritten: {rewrite}" for rewrite in record["rewrites"])
     yield from (f"Note: {remark}" for remark in record["notes"])
     lost = f", of which {record['unfinished_files']} cost the rest of a file, of unknown length"
@@ -105,7 +109,7 @@ def inspect(
     counts, lengths, sample = Counter[str](), list[int](), None
     tasks, unfit = set[int](), list[str]()
     for episode in (reader := reading.open_logs(logs, how | {"skip_bad": True})):
-        counts.update(_counts(episode))
+        counts.update(_counts(episode, reader.succeeded(episode)))
         tasks.add(hash(task_of(episode)))
         if chat is not None and len(lengths) < _MEASURED and episode.messages:
             lengths.append(chat.length(Conversation(episode.messages, tools=episode.tools)))
@@ -124,7 +128,7 @@ def inspect(
         over = sum(length > chat.max_tokens for length in lengths)
         tokens |= {"context": chat.max_tokens, "over_context": over}
     record: dict[str, Any] = {"format": ", ".join(reader.formats), **counts, "tokens": tokens}
-    record |= {} if counts["with_reward"] else {"successful": None}
+    record |= {} if counts["with_outcome"] else {"successful": None}
     record |= {"tasks": len(tasks), "unfinished_files": len(reader.unfinished)}
     record |= {"skipped": reader.skipped, "problems": reader.problems, "unfit": unfit}
     record |= {
@@ -132,8 +136,9 @@ def inspect(
         "rewrites": [f"{count} {text}" for text, count in reader.rewrites.items()],
         "sample": sample,
     }
-    text = json.dumps(record) if as_json else "\n".join(_report(record))
-    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+    text = json.dumps(record) if as_json else printable("\n".join(_report(record)))
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
     if (problems := reader.problems + unfit) and not how.get("skip_bad"):
         raise ActPRMError(f"{problems[0]}; mend it, or pass --skip-bad")
 

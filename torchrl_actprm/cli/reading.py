@@ -12,7 +12,8 @@ from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._files import check_writable
 from torchrl_actprm._progress import note
 from torchrl_actprm.cli.options import Given
-from torchrl_actprm.data import Columns, Episode, LogReader, successful
+from torchrl_actprm.data import Columns, Episode, LogReader
+from torchrl_actprm.data.checkers import read_outcomes
 from torchrl_actprm.data.files import read_records
 from torchrl_actprm.data.formats.schemas import read_tools
 from torchrl_actprm.data.logs import warn_of
@@ -39,6 +40,7 @@ Inline = Annotated[
         "--inline", help="Write thoughts, calls and tools as text, for any chat template."
     ),
 ]
+NO_SYSTEM_PROMPT = "The logs have no system prompt. If the agent had one, pass it with --system."
 
 
 @dataclass(frozen=True)
@@ -49,16 +51,28 @@ class LogFlags:
     ] = None
     tools: Annotated[str | None, "A JSON file of tool schemas, for logs that have none."] = None
     system: Annotated[str | None, "A text file with the system prompt, likewise."] = None
-    episode_column: Annotated[str | None, "The column of a table that names the episode."] = None
+    outcomes: Annotated[str | None, "A checker's file of ids and outcomes, to join by id."] = None
+    success_above: Annotated[
+        float | None, "A reward above this is a success. By default, only one of 1 or more is."
+    ] = None
+    episode_column: Annotated[str | None, "The column or dotted field with the episode's id."] = (
+        None
+    )
     step_column: Annotated[str | None, "The one that orders its rows."] = None
     observation_column: Annotated[str | None, "The one with what the agent saw."] = None
     action_column: Annotated[str | None, "The one with what it did."] = None
     thought_column: Annotated[str | None, "The one with its thoughts."] = None
-    task_column: Annotated[str | None, "The one with what it was asked to do."] = None
-    reward_column: Annotated[str | None, "The column or field with its rewards or success."] = None
-    role_column: Annotated[str | None, "With a message a row, the one with the speaker."] = None
+    task_column: Annotated[str | None, "The one that names its task."] = None
+    reward_column: Annotated[str | None, "The one with its rewards or success."] = None
+    system_column: Annotated[str | None, "The one with its system prompt."] = None
+    messages_column: Annotated[str | None, "Those with its messages, separated by commas."] = None
+    role_column: Annotated[str | None, "In a message, the one with the speaker."] = None
     text_column: Annotated[str | None, "The one with what was said."] = None
+    calls_column: Annotated[str | None, "The one with its tool calls."] = None
     agents: Annotated[str | None, "The speakers to learn from, separated by commas."] = None
+    action_tag: Annotated[str | None, "The tag around a reply's action. The rest is thought."] = (
+        None
+    )
     one_episode: Annotated[bool, "All the rows of a file are one episode."] = False
     day_first: Annotated[bool | None, "3/4/2026 is in April."] = None
     observation_follows: Annotated[
@@ -92,15 +106,21 @@ def tool_schemas(path: Path) -> list[Record]:
 
 
 def open_logs(logs: str, given: Given) -> LogReader:
-    columns = {key.removesuffix("_column"): value for key, value in given.items()}
-    tools, system = columns.pop("tools", None), columns.pop("system", None)
+    own = ("skip_bad", "format", "tools", "system", "outcomes", "success_above")
+    columns = {key.removesuffix("_column"): v for key, v in given.items() if key not in own}
+    readers: dict[str, Any] = {
+        "tools": tool_schemas,
+        "system": system_prompt,
+        "outcomes": read_outcomes,
+    }
+    files = {name: read(given[name]) for name, read in readers.items() if name in given}
     return LogReader(
         logs,
-        skip_bad=columns.pop("skip_bad", False),
-        format=columns.pop("format", None),
-        tools=() if tools is None else tool_schemas(tools),
-        system=None if system is None else system_prompt(system),
+        skip_bad=given.get("skip_bad", False),
+        format=given.get("format"),
+        success_above=given.get("success_above"),
         columns=Columns(**columns),
+        **files,
     )
 
 
@@ -117,11 +137,14 @@ def check_output(logs: str, out: Path, *, overwrite: bool) -> None:
 
 
 def no_success(logs: str) -> ActPRMError:
-    return ActPRMError(f"no episode in {logs} has a reward above 0; pass --all-episodes")
+    return ActPRMError(
+        f"no episode in {logs} is a success; pass --all-episodes, or --success-above 0 if a "
+        "reward below 1 is a win"
+    )
 
 
 def wanted(reader: LogReader, *, all_episodes: bool) -> Iterator[Episode]:
-    return (episode for episode in reader if all_episodes or successful([episode]))
+    return (episode for episode in reader if all_episodes or reader.succeeded(episode) is not False)
 
 
 def read_episodes(
@@ -136,6 +159,8 @@ def read_episodes(
         raise no_success(logs)
     why = f"; {failed} failed, and --all-episodes would keep them" if failed else ""
     note(f"Using {len(kept)} episodes{why}.")
+    if not any(episode.has_system_prompt for episode in kept):
+        note(NO_SYSTEM_PROMPT)
     return kept
 
 

@@ -5,6 +5,7 @@ import json
 from torchrl_actprm.data.conversation import Episode
 from torchrl_actprm.data.formats.columns import episode_names, id_text
 from torchrl_actprm.data.formats.findings import Findings
+from torchrl_actprm.data.formats.parts import PLACEHOLDER
 
 _REMEMBERED = 1024
 _NO_SCHEMAS = (
@@ -31,6 +32,10 @@ class Audit:
     def check(self, episode: Episode, found: Findings) -> None:
         if not episode.tools and any(message.tool_calls for message in episode.messages):
             found.notes[_NO_SCHEMAS] += 1
+        if not episode.action_indices:
+            found.notes["episodes have no turn of the agent's; see --agents"] += 1
+        if media := sum(len(PLACEHOLDER.findall(m.content or "")) for m in episode.messages):
+            found.notes["images and other attachments were replaced by a placeholder"] += media
         if found.format == "canonical" or episode.task_id is not None:
             return
         hashes, so_far = [], 0

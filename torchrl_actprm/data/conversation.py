@@ -136,8 +136,8 @@ class Episode:
         tools: one JSON schema a tool, as text.
         id: names the episode in messages.
         task_id: episodes with one task id always fall on the same side of a split.
-        reward: the outcome, where it was recorded. Unless ``success`` says otherwise, a reward
-            above 0 counts as a success.
+        reward: the outcome, where it was recorded. Unless ``success`` says otherwise, a win is a
+            reward of at least 1.
         extra: the log's other fields as a JSON object, kept only to be written back.
 
     Examples:
@@ -158,6 +158,11 @@ class Episode:
         """Whether the episode was won, where its log says so in a ``success`` field."""
         stated = json.loads(self.extra).get("success") if '"success"' in self.extra else None
         return stated if isinstance(stated, bool) else None
+
+    @property
+    def has_system_prompt(self) -> bool:
+        """Whether it opens with one."""
+        return bool(self.messages) and self.messages[0].role == "system"
 
     @property
     def action_indices(self) -> list[int]:

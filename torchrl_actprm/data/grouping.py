@@ -7,8 +7,10 @@ from typing import Any
 
 from torchrl_actprm._errors import ActPRMError, at
 from torchrl_actprm.data.conversation import Episode
-from torchrl_actprm.data.formats.base import Group, GroupedFormat, LogFile, LogFormat
-from torchrl_actprm.data.formats.episodes import Chat, holds_episode
+from torchrl_actprm.data.formats.base import GroupedFormat, LogFile, LogFormat
+from torchrl_actprm.data.formats.episodes import Chat
+from torchrl_actprm.data.formats.layouts import holds_episode
+from torchrl_actprm.data.formats.message_rows import MessageRows
 from torchrl_actprm.data.formats.registry import Format
 from torchrl_actprm.data.formats.tables import Table
 from torchrl_actprm.data.sources import Placed
@@ -57,6 +59,7 @@ class Sorter:
         try:
             format = self._format_of(value)
             inner = None if format is None else format.contents(value)
+            wrapped = self._unwrapped(value) if format is None and outermost else None
         except ActPRMError as error:
             yield place, self._chat, error
             return
@@ -66,46 +69,62 @@ class Sorter:
         elif outermost and isinstance(value, list):
             for where, each in numbered(place, value):
                 yield from self._unpacked(where, each, outermost=False)
-        elif outermost and (listed := self._unwrapped(value)) is not None:
-            yield from self._unpacked(place, listed, outermost=True)
+        elif wrapped is not None:
+            yield from self._unpacked(place, wrapped, outermost=True)
         elif self._named is not None:
             yield place, self._chat, ActPRMError(f"it is not in the format {self._named!r}")
+        elif self._file.columns.role is not None and self._file.columns.messages is None:
+            self._file.notes["records have no role or no text, and were left out"] += 1
         else:
             yield place, self._chat, value
 
+    def _lists_episodes(self, items: Any) -> bool:
+        first = items[0] if isinstance(items, list) and items else None
+        format = self._format_of(first) if isinstance(first, dict) else None
+        return format is not None and not isinstance(format, Table | MessageRows)
+
     def _unwrapped(self, value: Any) -> list[Any] | None:
-        keys = _WRAPPERS if isinstance(value, dict) else ()
-        if (key := next((k for k in keys if isinstance(value.get(k), list)), None)) is None:
+        """The records that an object lists under one key, or holds by their ids."""
+        if not isinstance(value, dict):
             return None
+        keys = [key for key in _WRAPPERS if isinstance(value.get(key), list)]
+        if not (keys := keys or [key for key in value if self._lists_episodes(value[key])]):
+            by_id = len(value) > 1 and all(self._lists_episodes([each]) for each in value.values())
+            return [{"id": key} | each for key, each in value.items()] if by_id else None
         shared = {each: value[each] for each in _SHARED if each in value}
-        if unread := sorted(value.keys() - {key, *shared}):
+        if unread := sorted(value.keys() - {keys[0], *shared}):
             self._file.notes[f"lists have fields beside them that were not read: {unread}"] += 1
-        return [shared | each if holds_episode(each) else each for each in value[key]]
+        return [shared | each if holds_episode(each) else each for each in value[keys[0]]]
 
 
 def numbered(place: str, items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     return ((f"{place}, item {number}", each) for number, each in enumerate(items, 1))
 
 
-def count_records(records: Iterable[Sorted]) -> Counter[Key]:
+def count_records(files: Iterable[Iterator[Sorted]], *, spanning: bool) -> Counter[Key]:
     """Each episode's number of records, so that none is held beyond its last one.
 
     After a record of no known episode, those that may lack it are not counted, and so are held.
     The errors are left to the pass that reads the episodes, which meets and reports them.
+
+    Args:
+        files: the sorted records of each file.
+        spanning: whether to count the formats whose episodes may span files, or the others.
     """
     sizes, doubtful, failed = Counter[Key](), set[str](), False
-    try:
-        for _, format, value in records:
-            failed |= isinstance(value, ActPRMError)
-            if isinstance(format, GroupedFormat):
-                doubtful |= {format.name} if format.needs_every_record else set()
-                try:
-                    if (part := format.piece(value)) is not None:
-                        sizes[format.name, part[0]] += 1
-                except ActPRMError:
-                    failed = True
-    except ActPRMError:
-        failed = True
+    for records in files:
+        try:
+            for _, format, value in records:
+                failed |= isinstance(value, ActPRMError)
+                if isinstance(format, GroupedFormat) and format.spans_files == spanning:
+                    doubtful |= {format.name} if format.needs_every_record else set()
+                    try:
+                        if (part := format.piece(value)) is not None:
+                            sizes[format.name, part[0]] += 1
+                    except ActPRMError:
+                        failed = True
+        except ActPRMError:
+            failed = True
     return Counter({k: n for k, n in sizes.items() if k[0] not in doubtful}) if failed else sizes
 
 
@@ -116,7 +135,7 @@ class OpenEpisode:
     start: str
     format: GroupedFormat
     name: str | int
-    group: Group | None
+    group: Any
 
     @property
     def place(self) -> str:
@@ -140,7 +159,7 @@ class OpenEpisode:
 
 
 class OpenEpisodes:
-    """The episodes of one file, which come out in the order of their first records."""
+    """Episodes that come out in the order of their first records."""
 
     def __init__(self, sizes: Counter[Key]) -> None:
         self._left, self._open = sizes, dict[Key, OpenEpisode]()

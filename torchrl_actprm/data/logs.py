@@ -1,7 +1,7 @@
 """Reading and writing logs."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMWarning
@@ -15,6 +15,7 @@ from torchrl_actprm.data.traces import lines_of
 
 
 def warn_of(reader: LogReader) -> None:
+    reader.check_names()
     for remark in reader.remarks():
         warnings.warn(remark, ActPRMWarning, stacklevel=3)
 
@@ -27,6 +28,7 @@ def read_logs(
     format: str | type[LogFormat] | None = None,
     tools: Iterable[Any] = (),
     system: str | None = None,
+    outcomes: Mapping[Any, Any] | None = None,
 ) -> list[Episode]:
     """Every episode of a log, in any known format. The arguments are those of :class:`LogReader`.
 
@@ -36,7 +38,13 @@ def read_logs(
         ActPRMError: with the file, the line or episode, and the cause.
     """
     reader = LogReader(
-        source, skip_bad=skip_bad, columns=columns, format=format, tools=tools, system=system
+        source,
+        skip_bad=skip_bad,
+        columns=columns,
+        format=format,
+        tools=tools,
+        system=system,
+        outcomes=outcomes,
     )
     episodes = list(reader)
     warn_of(reader)
@@ -52,6 +60,8 @@ def write_logs(
     overwrite: bool = False,
 ) -> int:
     """Write JSONL, whole or not at all, and return the number of episodes.
+
+    Only its owner can read the file. Credentials and IP addresses in the metadata are removed.
 
     Args:
         episodes: what to write.

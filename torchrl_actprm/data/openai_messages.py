@@ -9,6 +9,7 @@ from torchrl_actprm.data.conversation import Conversation, Message
 from torchrl_actprm.data.formats.canonical import parse_message
 from torchrl_actprm.data.formats.findings import Findings
 from torchrl_actprm.data.formats.messages import translate
+from torchrl_actprm.data.formats.parts import PLACEHOLDER
 from torchrl_actprm.data.formats.schemas import read_tools
 from torchrl_actprm.data.tool_calls import fallback_result
 from torchrl_actprm.data.values import Record, dumps
@@ -23,6 +24,12 @@ def read_conversation(
     for number, record in enumerate(messages, 1):
         with at(f"message {number}"):
             read += map(parse_message, translate(record, Findings()))
+            if (
+                read
+                and PLACEHOLDER.search(read[-1].content or "")
+                and not PLACEHOLDER.search(str(record))
+            ):
+                raise ActPRMError("an image or a file is not supported; the agent reads text")
     return Conversation(tuple(read), tools=tuple(map(dumps, read_tools(list(tools or ())))))
 
 

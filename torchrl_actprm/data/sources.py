@@ -3,7 +3,6 @@
 A record that cannot be read is yielded as its error, so that the caller may go on.
 """
 
-import codecs
 import csv
 import gzip
 import io
@@ -13,7 +12,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -21,15 +20,17 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from torchrl_actprm._errors import ActPRMError, require
+from torchrl_actprm._errors import ActPRMError, at, require
 from torchrl_actprm.data.conversation import Episode
+from torchrl_actprm.data.formats.openhands import is_event
 from torchrl_actprm.data.formats.react import is_episode
 from torchrl_actprm.data.values import MOST_CHARACTERS, TOO_LARGE, Ragged, as_json, decode
 
 Placed = Iterator[tuple[str, Any]]
+Parts = Iterator[tuple[str, Callable[[], Placed] | None]]
 PathTypes = str | os.PathLike
 ColumnCount = Callable[[list[str]], int]  # How many columns of a log. A table has at least 2.
-SUFFIXES = (
+_SUFFIXES = (
     ".json",
     ".jsonl",
     ".ndjson",
@@ -42,6 +43,7 @@ SUFFIXES = (
     ".eval",
 )
 _HUB_NAME = re.compile(r"(?:hf://(?:datasets/)?)?(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")
+_EVENT = re.compile(r"(?:event-)?(\d+)(?:-.*)?")
 _TITLE_LINES = 30
 _JSON = re.compile(r'\{|\[\s*(?:[\[\]{"]|\Z)')  # A table's title may start with a bracket too.
 _SPACE = re.compile(r"\s*")
@@ -143,8 +145,6 @@ def _text_records(text: IO[str], count_columns: ColumnCount | None) -> Placed:
     if not (start := "".join(head).lstrip() or text.read().lstrip()):
         return
     text.seek(0)
-    if "\0" in start:
-        raise ActPRMError("it holds NUL characters, as unmarked UTF-16 does; save it as UTF-8 text")
     if _JSON.match(start):
         yield from _json_records(text)
         return
@@ -154,16 +154,15 @@ def _text_records(text: IO[str], count_columns: ColumnCount | None) -> Placed:
         (count_columns(_cells(line, d)), d, n) for n, line in enumerate(head, 1) for d in ",;\t|"
     ]
     count, delimiter, number = max(headers, key=lambda header: header[0])
-    if count >= 2:
-        yield from _table_records(text, delimiter, number)
+    if count < 2 and is_episode(whole := text.read(MOST_CHARACTERS + 1)):
+        yield "", {"text": whole}
         return
-    if not is_episode(whole := text.read(MOST_CHARACTERS + 1)):
-        raise ActPRMError(
-            "it is not JSON, ReAct text, or a table with observation and action columns, or with "
-            "role and text columns (name others with --action-column, --text-column and so on); "
-            f"it begins {start[:60]!r}"
-        )
-    yield "", {"text": whole}
+    if count < 2:  # Its first row will be refused, with advice on which columns to name.
+        _, delimiter, number = max((head[0].count(d), d, 1) for d in ",;\t|")
+        if delimiter not in head[0]:
+            raise ActPRMError(f"it is not JSON, a table or ReAct text; it begins {start[:60]!r}")
+    text.seek(0)
+    yield from _table_records(text, delimiter, number)
 
 
 def _rows(rows: Iterable[Any], word: str, *, arrow: bool) -> Placed:
@@ -209,16 +208,39 @@ def _inspect_samples(file: IO[bytes]) -> Placed:
 def file_records(path: Path, count_columns: ColumnCount | None = None) -> Placed:
     """By content. A delimited table's first record is its header, as a tuple."""
     with _opened(path) as file:
-        magic = file.read(4)
+        start = file.read(1024)
         file.seek(0)
-        if magic == b"PAR1":
+        encoding = json.detect_encoding(start)
+        if start.startswith(b"PAR1"):
             yield from _rows(_parquet_rows(file), "row", arrow=True)
-        elif magic == b"PK\x03\x04":
+        elif start.startswith(b"PK\x03\x04"):
             yield from _inspect_samples(file)
+        elif "\0" in start.decode(encoding, "ignore"):
+            kind = "an SQLite database" if start.startswith(b"SQLite") else "a binary file"
+            raise ActPRMError(f"it is {kind}; export its messages as JSON or CSV")
         else:
-            encoding = "utf-16" if magic[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig"
             with io.TextIOWrapper(file, encoding=encoding) as text:
                 yield from _text_records(text, count_columns)
+
+
+def _event_files(folder: Path) -> list[Path]:
+    """In order, the files of a folder in which OpenHands keeps an event a file."""
+    files = folder.glob("*.json") if folder.name == "events" else ()
+    numbered = sorted((int(n[1]), file) for file in files if (n := _EVENT.fullmatch(file.stem)))
+    with suppress(ActPRMError):  # Then it is read as any other file, which reports the error.
+        if numbered and any(is_event(value) for _, value in file_records(numbered[0][1])):
+            return [file for _, file in numbered]
+    return []
+
+
+def _event_records(files: list[Path]) -> Placed:
+    events = []
+    for file in files:
+        with at(file.name):
+            events += [value for _, value in file_records(file)]
+            if events and isinstance(events[-1], ActPRMError):
+                raise events[-1]
+    yield "", events
 
 
 def _object_records(source: Any) -> Placed:
@@ -249,23 +271,30 @@ def _dataset_records(name: str, split: str | None) -> Placed:
     yield from _object_records(data)
 
 
-def parts(
-    source: Any, count_columns: ColumnCount
-) -> Iterator[tuple[str, Callable[[], Placed] | None]]:
+def _folder_parts(folder: Path, count_columns: ColumnCount) -> Parts:
+    if events := _event_files(folder / "events") or _event_files(folder):
+        yield str(folder), partial(_event_records, events)
+        return
+    for path in sorted(each for each in folder.iterdir() if not each.name.startswith(".")):
+        if path.is_dir() and not path.is_symlink():
+            yield from _folder_parts(path, count_columns)
+        elif path.is_file():
+            is_log = path.suffix.lower() in _SUFFIXES
+            yield str(path), partial(file_records, path, count_columns) if is_log else None
+
+
+def parts(source: Any, count_columns: ColumnCount) -> Parts:
     """The name of each part of a source and what reads it, or None for a file that is no log."""
     if not isinstance(source, PathTypes):
         yield "the logs", partial(_object_records, source)
         return
     path, name = Path(source), os.fspath(source)
     hub = _HUB_NAME.fullmatch(name) if isinstance(source, str) else None
-    if hub and not path.parent.exists() and not path.name.lower().endswith(SUFFIXES):
+    if hub and not path.parent.exists() and not path.name.lower().endswith(_SUFFIXES):
         yield name, partial(_dataset_records, hub[1], hub[2])
     elif any((path / marker).is_file() for marker in ("dataset_info.json", "dataset_dict.json")):
         yield name, partial(_dataset_records, name, None)
     elif path.is_dir():
-        for file in sorted(path.rglob("*")):
-            if file.is_file() and not any(p.startswith(".") for p in file.relative_to(path).parts):
-                is_log = file.suffix.lower() in SUFFIXES
-                yield str(file), partial(file_records, file, count_columns) if is_log else None
+        yield from _folder_parts(path, count_columns)
     else:
         yield name, partial(file_records, path, count_columns)

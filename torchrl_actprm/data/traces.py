@@ -8,6 +8,7 @@ from dataclasses import replace
 from torchrl_actprm._errors import ActPRMWarning, check_choice
 from torchrl_actprm.data import tool_calls
 from torchrl_actprm.data.conversation import Episode, Message
+from torchrl_actprm.data.credentials import without_credentials
 from torchrl_actprm.data.formats.canonical import episode_record
 from torchrl_actprm.data.hindsight import with_hindsight
 from torchrl_actprm.data.reply import View
@@ -92,7 +93,7 @@ def lines_of(episode: Episode, *, view: View, inline: bool) -> str:
     check_choice("view", view, View)
     episodes = [episode] if view == "state" else list(_hindsight_steps(episode))
     if not inline:
-        records = list(map(episode_record, episodes))
+        records = [episode_record(without_credentials(each)) for each in episodes]
     elif view == "state":
         if not all(message.trained or message.is_blank for message in episode.messages):
             message = "inline traces cannot mark turns as context, so a trainer will learn them too"

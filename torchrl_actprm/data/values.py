@@ -6,7 +6,7 @@ import decimal
 import json
 import math
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
@@ -40,9 +40,9 @@ def dumps(value: Any) -> str:
 
 def expect(value: Any, what: str, *types: type) -> Any:
     """``value``, if it has one of these JSON types."""
-    if type(value) not in types:
+    if (kind := dict if isinstance(value, dict) else type(value)) not in types:
         wanted = " or ".join(dict.fromkeys(_JSON_TYPES[t] for t in types if t is not type(None)))
-        found = "missing" if value is None else _JSON_TYPES[type(value)]
+        found = "missing" if value is None else _JSON_TYPES[kind]
         raise ActPRMError(f"{what} should be {wanted}, but is {found}")
     return value
 
@@ -139,13 +139,38 @@ def get(record: Any, key: str, *types: type) -> Any:
 def objects(record: Any, key: str) -> list[Record]:
     """An optional field that lists objects, perhaps as JSON text."""
     value = embedded(expect(record, f"what holds {key!r}", dict).get(key))
-    listed = expect(None if value == "" else value, repr(key), list, type(None)) or ()
-    return [expect(each, f"an item of {key!r}", dict) for each in listed]
+    items = expect(None if value == "" else value, repr(key), list, type(None)) or ()
+    return [expect(each, f"an item of {key!r}", dict) for each in items]
 
 
-def first_of(record: Record, *keys: str) -> Any:
-    """The value under the first of several spellings of a key that has one."""
-    return next((record[key] for key in keys if record.get(key) is not None), None)
+def first_of(record: Any, *paths: str) -> Any:
+    """The value at the first of these paths that has one. A path is a key, or like ``a.0.b``."""
+    for path in paths:
+        if isinstance(record, dict) and (value := record.get(path)) is not None:
+            return value
+        if "." in path:
+            value = record
+            for key in path.split("."):
+                if isinstance(value, list) and key.isdecimal():
+                    value = value[int(key)] if int(key) < len(value) else None
+                else:
+                    value = value.get(key) if isinstance(value, dict) else None
+            if value is not None:
+                return value
+    return None
+
+
+def listed(value: Any) -> list[Any]:
+    """A list as it is, nothing for ``None``, and any other value as the only item."""
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def nested(record: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The path and value of each field of an object, and of the objects in it, to four levels."""
+    fields = record.items() if isinstance(record, dict) and prefix.count(".") < 4 else ()
+    yield from ((prefix + key, value) for key, value in fields)
+    for key, value in fields:
+        yield from nested(embedded(value), f"{prefix}{key}.")
 
 
 def without(record: Record, *keys: str) -> Record:

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchrl_actprm.data.formats.base import LogFormat
-from torchrl_actprm.data.formats.dialect import call_part, result_part, text_of
+from torchrl_actprm.data.formats.parts import call_record, result_record, text_of
 from torchrl_actprm.data.values import Record, first_of, get, objects, type_of, without
 
 
 def _messages(step: Record) -> Iterator[Record]:
     source = type_of(step, "source").strip().lower()
     calls = [
-        call_part(call.get("function_name"), call.get("arguments"), call.get("tool_call_id")).value
+        call_record(call.get("function_name"), call.get("arguments"), call.get("tool_call_id"))
         for call in objects(step, "tool_calls")
     ]
     message = {"role": "assistant" if source == "agent" else source, "content": step.get("message")}
@@ -23,7 +23,7 @@ def _messages(step: Record) -> Iterator[Record]:
     yield message
     for result in objects(get(step, "observation", dict) or {}, "results"):
         if calls:
-            yield result_part(result.get("content") or "", result.get("source_call_id")).value
+            yield result_record(result.get("content") or "", result.get("source_call_id"))
         elif result.get("content"):
             yield {"role": "user", "content": text_of(result["content"])}
 
@@ -40,7 +40,7 @@ class ATIF(LogFormat):
     def episodes(self, record: Record) -> Iterator[Record]:
         yield without(record, "steps", "agent", "subagent_trajectories") | {
             "id": first_of(record, "trajectory_id", "session_id"),
-            "tools": (get(record, "agent", dict) or {}).get("tool_definitions"),
+            "tools": first_of(record, "agent.tool_definitions"),
             "messages": [each for step in objects(record, "steps") for each in _messages(step)],
         }
         for inner in objects(record, "subagent_trajectories"):

@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 from torchrl_actprm.data.formats.columns import Columns
-from torchrl_actprm.data.formats.findings import ChatOptions, Findings
+from torchrl_actprm.data.formats.findings import Findings, Options
+from torchrl_actprm.data.formats.folding import ThreadFinder
 from torchrl_actprm.data.formats.ordering import RowOrder
 
 
@@ -17,10 +18,14 @@ class LogFile:
     """One file of a log: what the user said about it, and the notes on reading it."""
 
     name: str
-    columns: Columns
-    options: ChatOptions
+    options: Options
+    threads: ThreadFinder
     order: RowOrder
-    notes: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str]
+
+    @property
+    def columns(self) -> Columns:
+        return self.options.columns
 
     @property
     def stem(self) -> str:
@@ -30,13 +35,14 @@ class LogFile:
 class LogFormat(ABC):
     """A kind of log record. Subclass it, and pass the class to :func:`register_format`.
 
-    The reader makes one instance for each file.
+    Args:
+        file: the file that it reads. The reader makes one instance for each.
 
     Attributes:
         name: what ``--format`` and ``inspect`` call it.
 
     Examples:
-        >>> from torchrl_actprm.data import read_logs
+        >>> from torchrl_actprm.data import LogFormat, read_logs
         >>> class Quiz(LogFormat):
         ...     name = "quiz"
         ...
@@ -82,13 +88,17 @@ class LogFormat(ABC):
         self.file.notes[text] += count
 
 
-class Group(Protocol):
+class Group:
     """The records of one episode."""
 
-    def add(self, piece: Any) -> None: ...
+    def __init__(self, format: "GroupedFormat", name: Any) -> None:
+        self._format, self._name, self._pieces = format, name, list[Any]()
+
+    def add(self, piece: Any) -> None:
+        self._pieces.append(piece)
 
     def record(self, found: Findings) -> Any:
-        """The episode, as :meth:`LogFormat.episodes` gives one, or ``None`` if it is empty."""
+        return self._format.assemble(self._name, self._pieces, found)
 
 
 class GroupedFormat(LogFormat):
@@ -96,6 +106,8 @@ class GroupedFormat(LogFormat):
 
     # Whether an episode is wrong without any one of its records.
     needs_every_record: ClassVar[bool] = True
+    # Whether they may lie in several files.
+    spans_files: ClassVar[bool] = False
 
     def episodes(self, record: Any) -> Iterable[Any]:
         return ()
@@ -108,6 +120,10 @@ class GroupedFormat(LogFormat):
         means that the episode is unknown. ``None`` is for a record that belongs to no episode.
         """
 
-    @abstractmethod
-    def group(self, name: Any) -> Group:
-        """An empty group for the episode of this name."""
+    def assemble(self, name: Any, pieces: list[Any], found: Findings) -> Any:
+        """The episode, as :meth:`LogFormat.episodes` gives one, or ``None`` if it is empty."""
+        raise NotImplementedError
+
+    def group(self, name: Any) -> Any:
+        """An empty :class:`Group`, or the like of one that does not hold every piece."""
+        return Group(self, name)

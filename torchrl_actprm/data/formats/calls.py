@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from torchrl_actprm.data.formats.dialect import qualified
 from torchrl_actprm.data.formats.findings import Findings
+from torchrl_actprm.data.formats.parts import qualified
 from torchrl_actprm.data.formats.schemas import properties_by_tool
 from torchrl_actprm.data.values import (
     Record,
@@ -38,7 +38,7 @@ def _decoded(arguments: str, found: Findings) -> str:
 
 def flat_call(call: Any, found: Findings) -> Any:
     """A call's name, arguments and id in one object. What is no call is left to the parser."""
-    if not isinstance(call, dict):
+    if not isinstance(call := embedded(call), dict):
         return call
     if (custom := get(call, "custom", dict)) is not None:
         function: Any = {"name": custom.get("name"), "arguments": {"input": custom.get("input")}}

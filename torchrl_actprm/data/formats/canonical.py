@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from torchrl_actprm._errors import ActPRMError, at, check_choice
 from torchrl_actprm.data.conversation import Episode, Message, Role, ToolCall
-from torchrl_actprm.data.formats.outcomes import take_mask
+from torchrl_actprm.data.formats.masks import take_mask
 from torchrl_actprm.data.values import MOST_MESSAGES, Record, dumps, embedded, expect, take
 
 FORMAT_VERSION = 1

@@ -5,10 +5,11 @@ from typing import Any
 
 from torchrl_actprm.data.formats.base import GroupedFormat, LogFile
 from torchrl_actprm.data.formats.columns import episode_names, id_text
+from torchrl_actprm.data.formats.dialects import is_message
 from torchrl_actprm.data.formats.findings import Findings
-from torchrl_actprm.data.formats.messages import is_message
-from torchrl_actprm.data.formats.turns import with_preamble
-from torchrl_actprm.data.values import Record, first_of, type_of
+from torchrl_actprm.data.formats.masks import cut_mark
+from torchrl_actprm.data.formats.turns import REWOUND, with_preamble
+from torchrl_actprm.data.values import Record, first_of, listed, type_of
 
 _MARKS = {"sessionId", "leafUuid", "parentUuid", "snapshot"}
 
@@ -49,62 +50,54 @@ class ClaudeCode(GroupedFormat):
     def piece(self, record: Record) -> tuple[str, Record] | None:
         if not _is_turn(record) and "uuid" not in record:
             return None
-        given = self.file.columns.episode
-        session = first_of(record, *(episode_names(record) if given is None else [given]))
+        session = first_of(record, *episode_names(record))
+        session = self.file.options.named(record, "episode").get("episode", session)
         agent = self._subagent_of(record)
         name = (id_text(session) or self.file.stem) + ("" if agent is None else f"/{agent}")
         if record.get("subtype") == "compact_boundary":
             self._compactions[name] += 1
         return name + (f"/{count + 1}" if (count := self._compactions[name]) else ""), record
 
-    def group(self, name: str) -> "Transcript":
-        return Transcript(name)
+    def assemble(self, name: str, rows: list[Record], found: Findings) -> Record | None:
+        messages, replies = list[Record](), dict[str, Record]()
+        lengths: dict[str, int] = {}  # By a row's uuid: how many messages lead up to it.
+        for row in rows:
+            if (uuid := type_of(row, "uuid")) in lengths:
+                continue
+            if row.get("isApiErrorMessage") or first_of(row, "message.model") == "<synthetic>":
+                found.notes["replies that the CLI wrote, and no model, were left out"] += 1
+            elif _is_turn(row) and (message := _new_message(row, replies)) is not None:
+                kept = lengths.get(type_of(row, "parentUuid"), len(messages))
+                if _is_prompt(message) and any(map(_is_prompt, messages[kept:])):
+                    found.notes[REWOUND] += sum(m["role"] == "assistant" for m in messages[kept:])
+                    del messages[kept:]
+                messages.append(message)
+            if uuid:
+                lengths[uuid] = len(messages)
+        return {"id": name, "messages": with_preamble(messages)} if messages else None
 
 
-def _blocks(content: Any) -> list[Any]:
-    return content if isinstance(content, list) else [content]
+def _new_message(row: Record, replies: dict[str, Record]) -> Record | None:
+    """The row's message, unless it is a further block of one of these replies, which it joins."""
+    logged = row["message"]
+    message = {"role": logged.get("role", row["type"]), "content": logged.get("content")}
+    message |= cut_mark(logged)
+    if (reply := replies.get(identity := type_of(logged, "id"))) is not None:
+        new = listed(message["content"])
+        old = [b for b in listed(reply["content"]) if not any(_begins(b, n) for n in new)]
+        reply |= message | {"content": old + new}
+        return None
+    if identity and message["role"] == "assistant":
+        replies[identity] = message
+    return message
+
+
+def _begins(block: Any, later: Any) -> bool:
+    """Whether a block was logged again as it grew."""
+    text, longer = type_of(block, "text"), type_of(later, "text")
+    return block == later or bool(text and longer.startswith(text))
 
 
 def _is_prompt(message: Record) -> bool:
-    blocks = _blocks(message["content"])
+    blocks = listed(message["content"])
     return message["role"] == "user" and all(type_of(block) != "tool_result" for block in blocks)
-
-
-class Transcript:
-    def __init__(self, name: str) -> None:
-        self._name, self._messages = name, list[Record]()
-        self._lengths: dict[str, int] = {}  # By a row's uuid: how many messages lead up to it.
-        self._replies: dict[str, Record] = {}
-        self._rewound = self._synthetic = 0
-
-    def add(self, row: Record) -> None:
-        if (uuid := type_of(row, "uuid")) in self._lengths:
-            return
-        if _is_turn(row):
-            self._add_turn(row, row["message"])
-        if uuid:
-            self._lengths[uuid] = len(self._messages)
-
-    def _add_turn(self, row: Record, logged: Record) -> None:
-        message = {"role": logged.get("role", row["type"]), "content": logged.get("content")}
-        if row.get("isApiErrorMessage") or logged.get("model") == "<synthetic>":
-            self._synthetic += 1
-            return
-        if (reply := self._replies.get(identity := type_of(logged, "id"))) is not None:
-            # Each block of a reply is a row, and results may come between them.
-            reply["content"] = _blocks(reply["content"]) + _blocks(message["content"])
-            return
-        if identity and message["role"] == "assistant":
-            self._replies[identity] = message
-        kept = self._lengths.get(type_of(row, "parentUuid"), len(self._messages))
-        if _is_prompt(message) and any(map(_is_prompt, self._messages[kept:])):
-            self._rewound += sum(each["role"] == "assistant" for each in self._messages[kept:])
-            del self._messages[kept:]
-        self._messages.append(message)
-
-    def record(self, found: Findings) -> Record | None:
-        found.notes["turns that the user rewound were left out"] += self._rewound
-        found.notes["replies that the CLI wrote, and no model, were left out"] += self._synthetic
-        if not self._messages:
-            return None
-        return {"id": self._name, "messages": with_preamble(self._messages)}

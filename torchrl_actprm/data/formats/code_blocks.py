@@ -3,7 +3,7 @@
 import re
 
 _LABEL = re.compile(r"\s*\**(?:thought|think|discussion)(?: ?\d+)?\**(?::(?:\*\*)?|\n)", re.I)
-_TAGS = r"execute\w*|command|solution|mswea_bash_command"
+_TAGS = r"execute\w*|command|solution|mswea_bash_command|code(?=>\r?\n)"
 _BLOCK = re.compile(rf"(```+)([\w+-]*)[ \t]*\r?\n.*?\n[ \t]*\1|<({_TAGS})>.*?</\3>", re.S)
 _ACTION_LABEL = re.compile(r"(?:^|\s)\**(?:action|act|final[ _]answer)(?: ?\d+)?\**:", re.I)
 _SHELLS = ("bash", "sh", "shell", "mswea_bash_command")
@@ -26,3 +26,11 @@ def has_action_label(text: str) -> bool:
 def is_thought_and_block(text: str) -> bool:
     marked = _LABEL.match(text) is not None or "```mswea_bash_command" in text
     return marked and _BLOCK.search(text) is not None and not has_action_label(text)
+
+
+def split_at_tag(text: str, tag: str) -> tuple[str, str] | None:
+    """The thought, and the action: the last pair of these tags, with what is between them."""
+    name = re.escape(tag.strip("<>/ "))
+    if (found := re.fullmatch(rf"(.*)(<{name}>.*?</{name}>)(.*)", text, re.S | re.I)) is None:
+        return None
+    return "\n".join(filter(None, (found[1].strip(), found[3].strip()))), found[2]

@@ -1,15 +1,20 @@
 """The JSONL rollouts of OpenAI's Codex CLI, which wrap the items of the Responses API."""
 
+import re
 from typing import Any
 
 from torchrl_actprm.data.formats.base import GroupedFormat, LogFile
+from torchrl_actprm.data.formats.dialects import is_message
 from torchrl_actprm.data.formats.findings import Findings
-from torchrl_actprm.data.formats.messages import is_message
-from torchrl_actprm.data.formats.turns import with_preamble
+from torchrl_actprm.data.formats.turns import REWOUND, with_preamble
 from torchrl_actprm.data.values import Record, first_of, get, objects, type_of
 
 _ROWS = ("session_meta", "response_item", "turn_context", "event_msg", "compacted")
-_UNREADABLE = ("ghost_snapshot", "compaction", "compaction_summary")
+# Codex sends these in the user's voice. They begin no turn.
+_CONTEXT = re.compile(
+    r"\s*(<(turn_aborted|environment_context|user_instructions|user_shell_command|skill|"
+    r"subagent_notification)>|# AGENTS\.md instructions)"
+)
 _FIRST_ROW_OF_OLD_VERSIONS = {"id", "timestamp", "instructions"}
 
 
@@ -36,8 +41,9 @@ class Codex(GroupedFormat):
         if kind == "session_meta" or record.keys() >= _FIRST_ROW_OF_OLD_VERSIONS:
             meta = payload or record
             self._session, self._compactions = str(meta.get("id", self._session)), 0
-            system = first_of(meta, "base_instructions", "instructions")
-            self._system = system.get("text") if isinstance(system, dict) else system
+            self._system = first_of(
+                meta, "base_instructions.text", "base_instructions", "instructions"
+            )
             return None
         if payload is None:
             items = [record] if is_message(record) else []
@@ -52,29 +58,21 @@ class Codex(GroupedFormat):
             wanted = kind == "response_item" or type_of(payload) == "thread_rolled_back"
             items = [payload] if wanted else []
         name = self._session + (f"/{self._compactions + 1}" if self._compactions else "")
-        return (name, items) if items else None
+        return (name, (self._system, items)) if items else None
 
-    def group(self, name: str) -> "Rollout":
-        return Rollout(name, self._system)
-
-
-class Rollout:
-    def __init__(self, name: str, system: Any) -> None:
-        self._name, self._system, self._items = name, system, list[Record]()
-        self._rewound = 0
-
-    def add(self, items: list[Record]) -> None:
-        for item in items:
+    def assemble(self, name: str, rows: list[Any], found: Findings) -> Record | None:
+        kept: list[Record] = []
+        for item in (item for _, items in rows for item in items):
             if type_of(item) == "thread_rolled_back":
-                prompts = [i for i, each in enumerate(self._items) if each.get("role") == "user"]
+                prompts = [index for index, each in enumerate(kept) if _is_prompt(each)]
                 if (count := get(item, "num_turns", int) or 0) > 0 and prompts:
-                    del self._items[prompts[-count:][0] :]
-                    self._rewound += count
-            elif type_of(item) not in _UNREADABLE:
-                self._items.append(item)
+                    del kept[prompts[-count:][0] :]
+                    found.notes[REWOUND] += count
+            elif type_of(item) != "ghost_snapshot":
+                kept.append(item)
+        return {"id": name, "system": rows[0][0], "messages": with_preamble(kept)} if kept else None
 
-    def record(self, found: Findings) -> Record | None:
-        found.notes["turns that the user rewound were left out"] += self._rewound
-        if not self._items:
-            return None
-        return {"id": self._name, "system": self._system, "messages": with_preamble(self._items)}
+
+def _is_prompt(item: Record) -> bool:
+    text = str(first_of(item, "content.0.text", "content"))
+    return item.get("role") == "user" and not _CONTEXT.match(text)

@@ -7,8 +7,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from torchrl_actprm.data.values import Record, dumps
+from torchrl_actprm.data.values import Record, dumps, embedded
 
+# The fields of Columns that name a column.
+STEP_COLUMNS = ("observation", "action", "thought")
+MESSAGE_COLUMNS = ("role", "text", "calls", "thought")
+COLUMNS = ("episode", "step", "task", "system", "reward", *STEP_COLUMNS, *MESSAGE_COLUMNS[:-1])
+TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _SUFFIX = "_?(id|uuid|no|nr|num|number|key|ref|idx|index)"
 # In order of preference.
 _EPISODE_NAMES = [
@@ -30,26 +35,34 @@ _FIGURE = re.compile(r"[\d\s.,%+$€£-]*")
 
 @dataclass(frozen=True, kw_only=True)
 class Columns:
-    """How to read a table. A column that is not named here is looked for under its usual names.
+    """Where a log keeps what. A column that is not named here is looked for under its usual names.
+
+    A column is a table's, or a field of any JSON record, with dots between nested keys.
 
     Args:
-        episode: names a row's episode.
+        episode: names the episode.
         step: a number or a time that orders an episode's rows. Without it, the file's order.
         observation: what the agent saw.
         action: what it did.
         thought: why, if that was logged.
-        task: what it was asked to do.
-        reward: numbers, which are summed over the episode, or true and false. In a record that
-            is a whole episode, the field with its outcome, such as ``"report.passed"``.
+        task: names the task. In a table of steps, its text also opens the episode.
+        reward: the outcome: a number, true or false, or a word such as "pass". The numbers in an
+            episode's rows are summed.
         observation_follows: whether a row's observation is the result of that row's action, and
             not what the action was taken on.
-        role: who speaks, in a table that has a message a row.
+        messages: the list of an episode's messages or steps. Several, separated by commas, are
+            joined in order. A plain text is the user's, unless it is the last column.
+        system: the system prompt.
+        role: who speaks, in a message.
         text: what was said.
+        calls: the message's tool calls.
         agents: the speakers, separated by commas, whose messages are the actions.
+        action_tag: the name of the tag around a reply's action. The rest is its thought.
         one_episode: whether all the rows of a file are one episode, whatever ids they have.
         day_first: whether 3/4/2026 is in April, for a file whose own dates leave that open.
 
     Examples:
+        >>> from torchrl_actprm.data import Columns, read_logs
         >>> rows = [{"seen": "A door.", "did": "open"}]
         >>> columns = Columns(observation="seen", action="did", one_episode=True)
         >>> read_logs(rows, columns=columns)[0].messages[1].content
@@ -64,9 +77,13 @@ class Columns:
     task: str | None = None
     reward: str | None = None
     observation_follows: bool | None = None
+    messages: str | None = None
+    system: str | None = None
     role: str | None = None
     text: str | None = None
+    calls: str | None = None
     agents: str | None = None
+    action_tag: str | None = None
     one_episode: bool = False
     day_first: bool | None = None
 
@@ -84,6 +101,22 @@ def find(header: Iterable[str], given: str | None, usual: Iterable[str]) -> str 
     return next(
         (spelt[n] for n in (usual if given is None else [plain(given)]) if n in spelt), None
     )
+
+
+def value_at(record: Any, path: str) -> Any:
+    """The value at a path that a user typed. A list on the way gives that of each item."""
+    head, _, rest = path.partition(".")
+    if isinstance(record := embedded(record), dict):
+        if (key := path if path in record else find(record, path, ())) is not None:
+            return record[key]
+        record = record.get(find(record, head, ())) if rest else None
+    elif isinstance(record, list) and re.fullmatch(r"-1|\d{1,9}", head):
+        record = next(iter(record[int(head) :]), None)
+    elif isinstance(record, list):
+        return [value for each in record if (value := value_at(each, path)) is not None] or None
+    else:
+        return None
+    return value_at(record, rest) if rest else record
 
 
 @lru_cache(maxsize=1024)
@@ -119,6 +152,13 @@ def cell_number(text: str) -> float | None:
     except ValueError:
         return None
     return value if math.isfinite(value) else None
+
+
+def number_of(value: Any) -> float | None:
+    """A number, or true or false, quoted or not. ``None`` for anything else."""
+    if isinstance(value, str):
+        return TRUTHS.get(value.strip().lower(), cell_number(value))
+    return value if isinstance(value, int | float) else None
 
 
 def is_total(row: Record, text_columns: Iterable[str | None]) -> bool:

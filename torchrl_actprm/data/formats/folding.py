@@ -10,30 +10,53 @@ from itertools import count
 
 from torchrl_actprm.data.conversation import Episode, Message
 from torchrl_actprm.data.formats.findings import Findings
+from torchrl_actprm.data.formats.masks import CUT_SHORT
 from torchrl_actprm.data.tool_calls import arguments_of
 from torchrl_actprm.data.values import dumps
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """One call of a model, whose last turn is the reply.
+    """One call of a model, whose last turns are the reply.
 
     Args:
+        episode: the history and the reply.
+        found: what reading it found.
+        replies: how many turns the reply has. With calls that the provider ran, it has several.
+        traced: whether it is a span. A trace has every call, so no other turn is a reply.
         session: names the conversation. Requests of different sessions are never folded.
         trace: names a part of a conversation, such as the work on one message of the user's.
+        reply_id: the id by which a later request may follow it.
         follows: the id of an earlier reply, if the provider kept the history that it ends.
         continues: whether its messages go on from its thread's, instead of repeating them.
-        repeated: the indices of its turns that another thread trains on.
     """
 
     episode: Episode
     found: Findings
-    session: str | None = None
-    trace: str | None = None
-    reply_id: str | None = None
-    follows: str | None = None
+    replies: int
+    traced: bool
+    session: str | None
+    trace: str | None
+    reply_id: str | None
+    follows: str | None
     continues: bool = False
-    repeated: frozenset[int] = field(default_factory=frozenset)
+
+
+@dataclass
+class Survey:
+    """What only the whole log shows. A first pass over it fills this in.
+
+    Attributes:
+        calls: the ids of the spans that are calls of a model.
+        parents: those of the spans directly around a call. One that is in both is a wrapper.
+        first_thread: for each session, or each opening without one, the first thread that has it.
+        branched: the threads that share their session or opening with another.
+    """
+
+    calls: set[str] = field(default_factory=set)
+    parents: set[str] = field(default_factory=set)
+    first_thread: dict[int, int] = field(default_factory=dict)
+    branched: set[int] = field(default_factory=set)
 
 
 def _identity(message: Message) -> int:
@@ -42,72 +65,62 @@ def _identity(message: Message) -> int:
     return hash((message.role, calls or (message.content or "").strip()))
 
 
-def prefix_hashes(messages: Sequence[Message], start: int = 0) -> Iterator[tuple[int, int]]:
-    """Each assistant turn's index, and a hash of the conversation up to and including it.
-
-    The system prompt is left out, since it may state the time.
-    """
-    for index, message in enumerate(messages):
-        if message.role != "system":
-            start = hash((start, _identity(message)))
+def _prefix_hashes(messages: Sequence[Message], start: int) -> Iterator[int]:
+    """For each assistant turn, a hash of the conversation up to and including it."""
+    for message in messages:
+        start = hash((start, _identity(message)))
         if message.role == "assistant":
-            yield index, start
+            yield start
 
 
 class ThreadFinder:
-    """Numbers the threads of one file, whether its requests come oldest or newest first."""
+    """Numbers the threads of one pass over a log, whether oldest or newest requests come first."""
 
-    def __init__(self) -> None:
-        self._numbers = count()
+    def __init__(self, survey: Survey) -> None:
+        self.survey, self._numbers = survey, count()
         self._ends: dict[int, list[int]] = {}  # The threads that end with this conversation.
         self._unclaimed: dict[int, list[int]] = {}  # Those whose request for it has not come yet.
-        self._replies: dict[int, int] = {}  # A hash of each logged reply, and its thread.
+        self._seen: dict[int, int] = {}  # The thread of each call in a session or trace.
         self._latest: dict[str, tuple[int, int]] = {}  # By a trace or a reply: a thread, its end.
 
     def place(self, request: Request) -> tuple[int, Request]:
-        messages, scope = request.episode.messages, request.session or request.trace
-        opening = next((message.role for message in messages if message.role != "system"), None)
-        link = request.follows or (scope if opening == "tool" else None)
+        # The system prompt is left out, since it may state the time.
+        messages = [message for message in request.episode.messages if message.role != "system"]
+        scope = request.session or request.trace
+        link = request.follows or (scope if messages and messages[0].role == "tool" else None)
         thread, start = self._latest.get(link or "", (None, hash(request.session)))
-        if not (hashes := dict(prefix_hashes(messages, start))):
+        if not (hashes := list(_prefix_hashes(messages, start))):
             return next(self._numbers), request
-        *history, (last, whole) = hashes.items()
-
-        def reply_hash(index: int) -> int:
-            """Within a session, a turn is known again even if the history before it was cut."""
-            return hashes[index] if scope is None else hash((scope, _identity(messages[index])))
-
-        exact = hash((scope, whole))
+        *history, whole = hashes
         if thread is not None:
             request = replace(request, continues=True)
-        elif scope is not None and exact in self._replies:  # Two layers logged the same call.
-            return self._replies[exact], request
-        elif (thread := _take(self._unclaimed, whole)) is not None:
-            self._replies[exact] = self._replies[reply_hash(last)] = thread
-            return thread, request
+        elif (scope and (thread := self._seen.get(hash((scope, whole)))) is not None) or (
+            thread := _take(self._unclaimed, whole)
+        ) is not None:  # Two layers logged the same call, or a later call came first.
+            return self._seen.setdefault(hash((scope, whole)), thread) if scope else thread, request
         else:
             thread = self._extended(history)
-        if thread is None:
-            thread = next(self._numbers)
-            known = {i for i, h in history if reply_hash(i) in self._replies or h in self._replies}
-            request = replace(request, repeated=frozenset(known))
-            for _, earlier in history:
-                self._unclaimed.setdefault(earlier, []).append(thread)
         self._ends.setdefault(whole, []).append(thread)
-        self._replies[whole] = thread
-        if scope is not None:
-            self._replies[exact] = self._replies[reply_hash(last)] = thread
+        if scope:
+            self._seen[hash((scope, whole))] = thread
         self._latest |= dict.fromkeys(filter(None, (scope, request.reply_id)), (thread, whole))
+        family = hash(scope) if scope else _identity(messages[0])
+        if (first := self.survey.first_thread.setdefault(family, thread)) != thread:
+            self.survey.branched |= {first, thread}
         return thread, request
 
-    def _extended(self, history: list[tuple[int, int]]) -> int | None:
-        """The thread that ends with the most of this history. It now goes on past that end."""
-        for place in reversed(range(len(history))):
-            if (thread := _take(self._ends, history[place][1])) is not None:
-                for _, skipped in history[place + 1 :]:
-                    self._unclaimed.setdefault(skipped, []).append(thread)
-                return thread
-        return None
+    def _extended(self, history: list[int]) -> int:
+        """The thread that ends with the most of this history, or else a new one."""
+        skipped = []
+        for end in reversed(history):
+            if (thread := _take(self._ends, end)) is not None:
+                break
+            skipped.append(end)
+        else:
+            thread = next(self._numbers)
+        for end in skipped:
+            self._unclaimed.setdefault(end, []).append(thread)
+        return thread
 
 
 def _take(threads: dict[int, list[int]], key: int) -> int | None:
@@ -120,13 +133,18 @@ def _take(threads: dict[int, list[int]], key: int) -> int | None:
 
 
 class Thread:
-    """The longest request of a conversation, with the thoughts that only earlier replies hold."""
+    """The longest request of a conversation. Its steps are the turns that were logged as replies.
 
-    def __init__(self) -> None:
+    A turn that only a history has may be an example, or a framework's rewrite. The exception is a
+    gateway's log that begins in the middle of a conversation which nothing else resembles.
+    """
+
+    def __init__(self, number: int, survey: Survey) -> None:
+        self._number, self._survey = number, survey
         self._longest: Request | None = None
-        self._thoughts: dict[int, str] = {}  # By the turn's number, as are those below.
-        self._repeated: set[int] = set()
-        self._requests, self._reward = 0, list[float]()
+        self._replies: dict[int, Message] = {}  # By the turn's number.
+        self._thoughts: dict[int, str] = {}
+        self._requests, self._cut, self._reward = 0, 0, list[float]()
 
     def add(self, request: Request) -> None:
         episode, longest = request.episode, self._longest
@@ -134,30 +152,32 @@ class Thread:
             news = tuple(message for message in episode.messages if message.role != "system")
             tools = episode.tools or longest.episode.tools
             episode = replace(episode, messages=longest.episode.messages + news, tools=tools)
-        for number, index in enumerate(turns := episode.action_indices):
-            if thought := episode.messages[index].thought:
-                self._thoughts.setdefault(number, thought)
-            self._repeated |= {number} if index in request.repeated else set()
-        self._repeated.discard(len(turns) - 1)  # This thread has its own request for that turn.
+        turns = list(enumerate(episode.messages[index] for index in episode.action_indices))
+        self._thoughts = {n: turn.thought for n, turn in turns if turn.thought} | self._thoughts
+        self._replies |= turns[-request.replies :]
         if longest is None or len(turns) > len(longest.episode.action_indices):
             self._longest = replace(request, episode=episode)
         self._requests += 1
+        self._cut += request.found.notes.pop(CUT_SHORT, 0)
         self._reward = self._reward if episode.reward is None else [episode.reward]
 
     def record(self, found: Findings) -> Episode | None:
         if (longest := self._longest) is None:
             return None
         episode, messages = longest.episode, list(longest.episode.messages)
+        is_alone = not longest.traced and self._number not in self._survey.branched
+        first_reply = min(self._replies, default=0)
         for number, index in enumerate(episode.action_indices):
             turn = messages[index]
+            is_reply = number in self._replies or (is_alone and number < first_reply)
+            trained = is_reply and turn.trained and self._replies.get(number, turn).trained
+            found.notes["turns are only in a request's history, and so are context"] += not is_reply
             thought = self._thoughts.get(number, turn.thought)
-            trained = turn.trained and number not in self._repeated
             messages[index] = replace(turn, thought=thought, trained=trained)
-        found.absorb(longest.found)
-        found.rewrites["requests were folded into the episode that they begin"] += (
-            self._requests - 1
-        )
-        found.notes["turns are in two episodes, and are trained in one"] += len(self._repeated)
+        found.format, found.names = longest.found.format, [longest.session, longest.trace]
+        found.notes.update({**longest.found.notes, CUT_SHORT: self._cut})
+        found.rewrites.update(longest.found.rewrites)
+        found.rewrites["requests were folded into a longer one"] += self._requests - 1
         reward = next(iter(self._reward), None) if episode.reward is None else episode.reward
         name = longest.session if episode.id is None and self._requests > 1 else episode.id
         return replace(episode, messages=tuple(messages), reward=reward, id=name)

@@ -3,8 +3,9 @@
 from typing import Any
 
 from torchrl_actprm.data.formats.base import LogFormat
-from torchrl_actprm.data.formats.dialect import Part, call_part, result_part
-from torchrl_actprm.data.formats.outcomes import number_of
+from torchrl_actprm.data.formats.columns import number_of
+from torchrl_actprm.data.formats.masks import cut_mark
+from torchrl_actprm.data.formats.parts import Part, call_record, result_record
 from torchrl_actprm.data.values import Record, expect, first_of, get, objects, type_of
 
 _GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
@@ -44,13 +45,15 @@ class Inspect(LogFormat):
         scores = {name: expect(s, "a score", dict).get("value") for name, s in logged.items()}
         scores = {name: _GRADES.get(str(value), value) for name, value in scores.items()}
         messages = _resolved(objects(record, "messages"), attachments)
+        outputs = (event.get("output") for event in (record, *objects(record, "events")))
+        cut = {str(first_of(o, "choices.0.message.id")): cut_mark(o) for o in outputs}
         return [
             {
                 "id": f"{record.get('id')}/{record.get('epoch')}",
                 "reward": self._reward(scores, failed=bool(record.get("error"))),
                 "scores": scores,
                 "tools": list(map(_tool, tools)),
-                "messages": list(map(self._message, messages)),
+                "messages": [self._message(m) | cut.get(type_of(m, "id"), {}) for m in messages],
             }
         ]
 
@@ -58,7 +61,7 @@ class Inspect(LogFormat):
         if not scores:
             return 0.0 if failed else None
         first, *others = scores
-        if others and self.file.options.reward is None:
+        if others and self.file.columns.reward is None:
             self.note(f"samples took the score {first!r}; for another, --reward-column scores.NAME")
         return number_of(scores[first])
 
@@ -68,8 +71,9 @@ class Inspect(LogFormat):
             self.note("encrypted thoughts were left out", not thought)
             return [Part("thought", str(thought))] if thought else []
         if type_of(part) == "tool_use":
-            call = call_part(part.get("name"), part.get("arguments"), part.get("id"))
-            return [call, result_part(first_of(part, "error", "result"), part.get("id"))]
+            call = call_record(part.get("name"), part.get("arguments"), part.get("id"))
+            result = result_record(first_of(part, "error", "result"), part.get("id"))
+            return [Part("call", call), Part("result", result)]
         return [part]
 
     def _message(self, logged: Record) -> Record:
@@ -78,11 +82,11 @@ class Inspect(LogFormat):
             error = get(logged, "error", dict)
             content = content if error is None else f"Error: {error.get('message')}"
             name = logged.get("function")
-            return result_part(content, logged.get("tool_call_id"), name=name, failed=error).value
+            return result_record(content, logged.get("tool_call_id"), name=name, failed=error)
         if isinstance(content, list):
             content = [each for part in content for each in self._parts(part)]
         calls = [
-            call_part(call.get("function"), call.get("arguments"), call.get("id")).value
+            call_record(call.get("function"), call.get("arguments"), call.get("id"))
             for call in objects(logged, "tool_calls")
         ]
         # A reply that came with the data set is an example, and not the model's own.

@@ -4,16 +4,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchrl_actprm.data.formats.base import LogFormat
-from torchrl_actprm.data.formats.dialect import call_part, result_part
-from torchrl_actprm.data.values import Record, first_of, get, objects, type_of, without
+from torchrl_actprm.data.formats.masks import cut_mark
+from torchrl_actprm.data.formats.parts import call_record, result_record, result_text
+from torchrl_actprm.data.values import Record, first_of, get, listed, objects, type_of, without
 
 _LISTS = ("history", "trajectory", "events")
 _SILENT = ("null", "agent_state_changed", "change_agent_state", "ConversationStateUpdateEvent")
 _RESULTS = ("ObservationEvent", "AgentErrorEvent", "UserRejectObservation")
+_SHOWN = {"working_dir": "Current working directory", "py_interpreter_path": "Python interpreter"}
 _NOT_BY_THE_MODEL = ("recall", "condensation", "condensation_request")
 
 
-def _is_event(event: Any) -> bool:
+def is_event(event: Any) -> bool:
     if isinstance(event, list):  # Early versions logged pairs of an action and its observation.
         event = next(iter(event), None)
     if not isinstance(event, dict) or "source" not in event:
@@ -24,7 +26,7 @@ def _is_event(event: Any) -> bool:
 
 def _events(record: Any) -> list[Any]:
     lists = [record.get(key) for key in _LISTS] if isinstance(record, dict) else [record]
-    return next((e for e in lists if isinstance(e, list) and any(map(_is_event, e[:1]))), [])
+    return next((e for e in lists if isinstance(e, list) and any(map(is_event, e[:1]))), [])
 
 
 class OpenHands(LogFormat):
@@ -56,13 +58,14 @@ class OpenHands(LogFormat):
         logged = get(event, "tool_call_metadata", dict) or {}
         identity = str(logged.get("tool_call_id", event.get("id" if action else "cause")))
         if action is None and identity in self._calls and event.get("observation") not in _SILENT:
-            yield result_part(event.get("content"), identity).value
+            yield result_record(_as_shown(event.get("content"), event.get("extras")), identity)
         elif action == "system":
             self._tools = arguments.get("tools")
             yield {"role": "system", "content": arguments.get("content")}
         elif action == "message":
             role = "assistant" if event.get("source") == "agent" else "user"
-            yield {"role": role, "content": arguments.get("content")} | _images(arguments)
+            images = {"images": arguments["image_urls"]} if arguments.get("image_urls") else {}
+            yield {"role": role, "content": arguments.get("content")} | images
         elif event.get("source") != "agent" or action in (None, *_SILENT, *_NOT_BY_THE_MODEL):
             self._leave_out(action or event.get("observation"))
         elif choices := objects(get(logged, "model_response", dict) or {}, "choices"):
@@ -71,34 +74,51 @@ class OpenHands(LogFormat):
                 reply = get(choices[0], "message", dict) or {}
                 self._calls |= {str(call.get("id")) for call in objects(reply, "tool_calls")}
                 kept = ("content", "reasoning_content", "tool_calls")
-                yield {"role": "assistant"} | {key: reply.get(key) for key in kept}
+                yield (
+                    {"role": "assistant"}
+                    | {key: reply.get(key) for key in kept}
+                    | cut_mark(choices[0])
+                )
         else:
             self._calls.add(identity)
-            call = call_part(action, without(arguments, "thought"), identity).value
+            call = call_record(action, without(arguments, "thought"), identity)
             yield {"role": "assistant", "content": arguments.get("thought"), "tool_calls": [call]}
 
     def _sdk_event(self, event: Record) -> Iterator[Record]:
         kind = event["kind"]
         if kind == "SystemPromptEvent":
             self._tools = [t for t in objects(event, "tools") if "function" in t] or None
-            yield {"role": "system", "content": [event.get("system_prompt")]}
+            yield {
+                "role": "system",
+                "content": [event.get("system_prompt"), *listed(event.get("dynamic_context"))],
+            }
         elif kind == "MessageEvent":
             message = get(event, "llm_message", dict) or {}
-            yield {key: message.get(key) for key in ("role", "content", "reasoning_content")}
+            content = listed(message.get("content")) + objects(event, "extended_content")
+            yield {key: message.get(key) for key in ("role", "reasoning_content")} | {
+                "content": content
+            }
         elif kind == "ActionEvent":
             call = get(event, "tool_call", dict) or {}
             function = get(call, "function", dict) or call
-            stated = call_part(function.get("name"), function.get("arguments"), call.get("id"))
-            said = {"content": event.get("thought"), "tool_calls": [stated.value]}
+            stated = call_record(function.get("name"), function.get("arguments"), call.get("id"))
+            said = {"content": event.get("thought"), "tool_calls": [stated]}
             yield {"role": "assistant", "reasoning_content": event.get("reasoning_content")} | said
         elif kind in _RESULTS:
             seen = get(event, "observation", dict) or event
             text = first_of(seen, "content", "output", "error", "rejection_reason")
-            yield result_part(text or "", event.get("tool_call_id")).value
+            yield result_record(_as_shown(text or "", seen), event.get("tool_call_id"))
         else:
             self._leave_out(kind)
 
 
-def _images(arguments: Record) -> Record:
-    """The parser refuses a message that has images."""
-    return {"images": arguments["image_urls"]} if arguments.get("image_urls") else {}
+def _as_shown(output: Any, fields: Any) -> Any:
+    """A command's output, with what OpenHands adds to it before the model sees it."""
+    if (code := first_of(fields, "metadata.exit_code", "exit_code")) is None:
+        return output
+    before, after = (type_of(fields.get("metadata"), key) for key in ("prefix", "suffix"))
+    lines = [before + (result_text(output) or "") + after]
+    for key, label in _SHOWN.items():
+        if value := first_of(fields, f"metadata.{key}"):
+            lines.append(f"[{label}: {value}]")
+    return "\n".join(lines if code == -1 else [*lines, f"[Command finished with exit code {code}]"])

@@ -39,7 +39,8 @@ def _parsed(text: str, *, day_first: bool) -> datetime:
 
 
 def check_step(text: str) -> None:
-    _position(text, day_first=False)
+    if text:
+        _position(text, day_first=False)
 
 
 class RowOrder:

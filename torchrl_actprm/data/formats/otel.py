@@ -8,15 +8,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchrl_actprm.data.formats.folding import Request
-from torchrl_actprm.data.formats.requests import RequestFormat, chat_record
-from torchrl_actprm.data.values import Record, embedded, first_of, objects, type_of
+from torchrl_actprm.data.formats.masks import cut_mark
+from torchrl_actprm.data.formats.replies import first_choice
+from torchrl_actprm.data.formats.requests import chat_record
+from torchrl_actprm.data.formats.spans import TRACE, SpanFormat, start_of
+from torchrl_actprm.data.values import Record, embedded, first_of, listed, objects, type_of
 
 _BATCHES = ("resourceSpans", "resource_spans", "batches")
 _SCOPES = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans")
-_TRACE = ("traceId", "traceID", "trace_id")
-_START = ("startTimeUnixNano", "start_time_unix_nano", "startTime", "start_time")
 # These spans repeat the messages of the model calls inside them, or have none.
 _NO_CALLS = ("invoke_agent", "invoke_workflow", "create_agent", "execute_tool", "embeddings")
+_REASONS = ("gen_ai.response.finish_reasons", "llm.finish_reason")
 _MODEL = ("gen_ai.request.model", "llm.model_name")
 
 
@@ -60,7 +62,8 @@ def _numbered_messages(attributes: Record, *prefixes: str) -> Iterator[Record]:
         if isinstance(parts := embedded(content), list) and parts and all(map(type_of, parts)):
             content = parts
         message = {"role": fields.get("role", "assistant"), "content": content}
-        yield message | {"tool_calls": calls, "tool_call_id": fields.get("tool_call_id")}
+        message |= {"tool_calls": calls, "tool_call_id": fields.get("tool_call_id")}
+        yield message | cut_mark(fields)
 
 
 def _event_messages(events: list[Record]) -> tuple[list[Any], list[Any]]:
@@ -72,7 +75,7 @@ def _event_messages(events: list[Record]) -> tuple[list[Any], list[Any]]:
         body = body if isinstance(body, dict) else fields
         if name == "gen_ai.choice":
             reply = embedded(body.get("message"))
-            replies.append({"role": "assistant"} | _event_message(reply))
+            replies.append({"role": "assistant"} | _event_message(reply) | cut_mark(body))
         elif name.startswith("gen_ai.") and name.endswith(".message"):
             history.append({"role": name.split(".")[1]} | _event_message(body))
     return history, replies
@@ -87,7 +90,8 @@ def _event_message(body: Any) -> Record:
     return fields | {"content": content if is_blocks else body.get("content")}
 
 
-def _chat(attributes: Record, events: list[Record]) -> Record | None:
+def _request(attributes: Record, events: list[Record]) -> tuple[Record, list[Any]]:
+    """The body of the request that the span stands for, and the messages of the reply."""
     history, replies = _event_messages(events)
     history = (
         objects(attributes, "gen_ai.input.messages")
@@ -106,22 +110,11 @@ def _chat(attributes: Record, events: list[Record]) -> Record | None:
         or [each.get("json_schema") for each in _numbered(attributes, "llm.tools")]
     )
     system = embedded(attributes.get("gen_ai.system_instructions"))
-    return chat_record({"messages": history, "tools": tools, "system": system}, replies)
+    return {"messages": history, "tools": tools, "system": system}, replies
 
 
-def _start(span: Record) -> tuple[int, str]:
-    text = str(first_of(span, *_START))
-    return len(text), text
-
-
-def _trace_of(span: Record) -> Any:
-    context = span.get("context")
-    return first_of(span | (context if isinstance(context, dict) else {}), *_TRACE)
-
-
-class OpenTelemetry(RequestFormat):
+class OpenTelemetry(SpanFormat):
     name, label = "otel", "OpenTelemetry"
-    lists_messages = False
 
     def matches(self, record: Any) -> bool:
         if not isinstance(record, dict) or "role" in record:
@@ -131,14 +124,16 @@ class OpenTelemetry(RequestFormat):
             isinstance(each, dict) and each.keys() & {*_SCOPES} for each in batches[:1]
         )
         spans = record.keys() & {"spans", "attributes"} or {"tags", "spanID"} <= record.keys()
-        return batched or (bool(spans) and _trace_of(record) is not None)
+        return batched or (bool(spans) and first_of(record, *TRACE) is not None)
 
     def contents(self, record: Record) -> list[Any] | None:
         if not record.keys() & {*_BATCHES, "spans"}:
             return None
         batches = [each for key in _BATCHES for each in objects(record, key)]
         scopes = [each for batch in batches for key in _SCOPES for each in objects(batch, key)]
-        return sorted((s for each in (record, *scopes) for s in objects(each, "spans")), key=_start)
+        return sorted(
+            (s for each in (record, *scopes) for s in objects(each, "spans")), key=start_of
+        )
 
     def piece(self, record: Record) -> tuple[int, Request] | None:
         attributes = _attributes(first_of(record, "attributes", "tags"))
@@ -148,9 +143,16 @@ class OpenTelemetry(RequestFormat):
                 attributes = attributes | _attributes(event.get("attributes"))
         if attributes.get("gen_ai.operation.name") in _NO_CALLS:
             return None
-        if (chat := _chat(attributes, events)) is None and first_of(attributes, *_MODEL) is None:
+        request, replies = _request(attributes, events)
+        if not (request["messages"] and replies) and first_of(attributes, *_MODEL) is None:
             return None
+        several = first_of(attributes, "gen_ai.request.choice.count", "gen_ai.request.n") or 1
+        if replies and (several != 1 or all(each.get("finish_reason") for each in replies)):
+            replies = [first_choice(replies, self.file.notes)]
+        reason = first_of(
+            {"reasons": listed(embedded(first_of(attributes, *_REASONS)))}, "reasons.0"
+        )
+        replies = [each | cut_mark({"finish_reason": reason}) for each in replies]
         session = first_of(attributes, "gen_ai.conversation.id", "session.id")
-        trace = _trace_of(record)
-        named = None if chat is None else chat | {"id": trace if session is None else session}
-        return self.place(named, session, trace)
+        span = record | {"attributes": attributes}
+        return self.place_span(span, chat_record(request, replies), replies, session)

@@ -1,76 +1,89 @@
-"""An episode's outcome and a turn's loss mask, under the names that data sets give them."""
+"""An episode's outcome: what its log or a checker says, or else unknown."""
 
+import json
 import re
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.data.formats.columns import find, plain
+from torchrl_actprm.data.conversation import Episode
+from torchrl_actprm.data.formats.columns import TRUTHS, cell_number, number_of, plain
 from torchrl_actprm.data.formats.findings import Findings
-from torchrl_actprm.data.values import Record, embedded, expect, without
+from torchrl_actprm.data.values import Record, embedded, expect, nested, without
 
-TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-VERDICTS = ("success", "resolved", "is_resolved", "is_success", "label", "kto_tag")
-_OURS = ("loss", "weight")
-MASKS = (*_OURS, "train", "training", "loss_weight", "loss_scale")
+VERDICTS = ("success", "resolved", "is_resolved", "is_success")
+_LABELS = ("label", "kto_tag")
+_WORDED = ("outcome", "result", "verdict", "status")
+_PASSES = "success successful succeeded pass passed resolved solved correct win won"
+_FAILS = "fail failed failure error errored crashed timeout timed_out unresolved incorrect lost"
+_WORDS = dict.fromkeys(_PASSES.split(), 1.0) | dict.fromkeys(_FAILS.split(), 0.0)
 # The objects in which harnesses keep their verdicts.
 _HOLDERS = {"reward_info", "rewards", "report", "test_result", "verifier_result", "result"}
 _HOLDERS |= {"info", "metadata", "meta", "extra", "extra_info", "metrics", "final_metrics"}
 _HOLDERS |= {"eval", "evaluation", "outcome"}
 _TOTALS = ("reward", "total", "value", "score", "success", "resolved")
 _OUTCOME = re.compile(
-    r"(\w+_)?(rewards?|scores?|success(ful)?|succeeded|(un)?resolved|solved|pass(ed)?|failed|won|"
-    r"correct|outcome|verdict|grade|rating|label|csat|accuracy|exit_status|return)"
+    r"(\w+_)?(rewards?|scores?|success(ful)?|succeeded|(un)?resolved|solved|pass(ed)?|failed|won|win|"
+    r"correct|outcome|verdict|grade|rating|label|csat|accuracy|exit_status|return)|kto_tag"
 )
-_MASK = re.compile(r"(\w+_)?(masks?|masked|train(able|ed|ing)?|loss|weights?|ignored?)(_\w+)?")
-
-
-def number_of(value: Any) -> float | None:
-    """A number, or true or false, quoted or not. ``None`` for anything else."""
-    if not isinstance(value, str):
-        return value if isinstance(value, int | float) else None
-    try:
-        return TRUTHS[text] if (text := value.strip().lower()) in TRUTHS else float(text)
-    except ValueError:
-        return None
-
-
-def _strict(value: Any, key: str) -> float | None:
-    if (number := number_of(value)) is None and value not in (None, ""):
-        expect(value, repr(key), float, bool)
-    return number
 
 
 def looks_like_outcome(key: str) -> bool:
     return _OUTCOME.fullmatch(plain(key)) is not None
 
 
-@lru_cache(maxsize=1024)
-def _looks_like_mask(key: str) -> bool:
-    return _MASK.fullmatch(plain(key)) is not None
+def reward_of(value: Any, name: str) -> float | None:
+    """A number, true or false, or a word such as "pass". An empty value is unknown."""
+    if not isinstance(value, str):
+        return expect(value, repr(name), int, float, bool, type(None))
+    reward = (TRUTHS | _WORDS).get(plain(value), cell_number(value))
+    if reward is None and value.strip():
+        raise ActPRMError(f"{name!r} should be a number or a verdict, not {value!r}")
+    return reward
 
 
-def _outcome_fields(record: Record, path: str = "") -> Iterator[tuple[str, str, Any]]:
+def verdict_in_words(fields: Record) -> bool | None:
+    """What a status or a result says. An error is a failure, unless one of those says otherwise."""
+    stated = {plain(key): value for key, value in fields.items()}
+    for value in (stated[key] for key in _WORDED if isinstance(stated.get(key), str)):
+        if (word := _WORDS.get(plain(value[:20]))) is not None:
+            return bool(word)
+    error = stated.get("error") or stated.get("exception")
+    return False if error and str(error).lower() not in ("none", "null", "false", "0") else None
+
+
+def _flags(fields: Record) -> dict[str, bool]:
+    stated = {key: number_of(value) for key, value in fields.items() if plain(key) in VERDICTS}
+    return {key: bool(number) for key, number in stated.items() if number in (0, 1)}
+
+
+def succeeded(episode: Episode, above: float | None = None) -> bool | None:
+    """Whether an episode was won, or ``None`` if its log does not say.
+
+    A field such as ``success`` decides. Without one, a win is a reward of at least 1, since less
+    is partial credit. If ``above`` is given, a win is any reward above that.
+    """
+    if above is not None and episode.reward is not None:
+        return episode.reward > above
+    if flags := _flags(fields := json.loads(episode.extra)):
+        return all(flags.values())
+    return verdict_in_words(fields) if episode.reward is None else episode.reward >= 1
+
+
+def with_reward(fields: Record, reward: float) -> Record:
+    """The fields with the outcome that the user chose, and without those that contradict it."""
+    wrong = (key for key, won in _flags(fields).items() if won != (reward >= 1))
+    return without(fields, *wrong) | {"reward": reward}
+
+
+def _outcome_fields(record: Record) -> Iterator[tuple[str, str, Any]]:
     """The path, the name and the value of whatever may be an outcome, outermost first."""
-    inner = {}
-    for key, value in record.items():
-        if path.count(".") < 3 and plain(key) in _HOLDERS and isinstance(embedded(value), dict):
-            inner[f"{path}{key}."] = embedded(value)
-        elif value not in (None, "", [], {}) and (looks_like_outcome(key) or key in VERDICTS):
-            yield path + key, plain(key), value
-    for prefix, fields in inner.items():
-        yield from _outcome_fields(fields, prefix)
-
-
-def _at_path(record: Any, path: str) -> Any:
-    if isinstance(record := embedded(record), dict):
-        if (key := find(record, path, ())) is not None:
-            return record[key]
-        head, _, rest = path.partition(".")
-        if rest and (key := find(record, head, ())) is not None:
-            return _at_path(record[key], rest)
-    return None
+    for path, value in nested({k: v for k, v in record.items() if k != "reward"}):
+        *holders, name = map(plain, path.split("."))
+        is_holder = name in _HOLDERS and isinstance(embedded(value), dict)
+        is_outcome = looks_like_outcome(name) and value not in (None, "", [], {})
+        if is_outcome and not is_holder and _HOLDERS.issuperset(holders):
+            yield path, name, value
 
 
 def _total(parts: Record) -> Any:
@@ -80,52 +93,32 @@ def _total(parts: Record) -> Any:
 
 
 def with_outcome(record: Record, found: Findings) -> Record:
-    """The record with a number or ``None`` as its ``reward``. What stood for it stays there."""
+    """The record with its outcome, if it has one, as ``reward``. What stood for it stays there."""
     logged = embedded(record.get("reward"))
     details = {"reward_details": logged} if isinstance(logged, dict) else {}
-    if (named := found.options.reward) is not None:
-        if (reward := _strict(_at_path(record, named), named)) is not None:
-            return record | details | {"reward": reward}
-        found.notes[f"episodes have no {named!r}, which --reward-column names"] += 1
-    reward = _strict(_total(logged) if details else logged, "reward")
-    reward = _strict(record.get("success"), "success") if reward is None else reward
-    fields = [field for field in _outcome_fields(record) if field[0] != "reward"]
-    for wanted in ("reward", *VERDICTS) if reward is None else ():
+    for named in found.options.named(record, "reward").values():
+        if (reward := reward_of(named, str(found.options.columns.reward))) is not None:
+            return with_reward(record | details, reward)
+    reward = reward_of(_total(logged) if details else logged, "reward")
+    reward = reward_of(record.get("success"), "success") if reward is None else reward
+    fields = list(_outcome_fields(record))
+    for wanted in ("reward", *VERDICTS, *_LABELS):
         for path, name, value in fields:
             # A label of 0 or 1 may as well name a class.
             is_class = name == "label" and ("." in path or str(value).lower() not in TRUTHS)
             if reward is None and name == wanted and not is_class:
                 reward = number_of(value)
                 found.rewrites[f"episodes took their outcome from {path!r}"] += reward is not None
+    worded = verdict_in_words(record)
+    if reward is None and worded is False:
+        found.rewrites["episodes failed, by their status, result or error"] += 1
+        reward = 0.0
     for path, name, value in fields:
-        if path == "success" and isinstance(value, bool):  # It decides, whatever the reward.
-            continue
-        disagrees = (number := number_of(value)) is not None and name in VERDICTS
-        if reward is None or (disagrees and number is not None and (number > 0) != (reward > 0)):
-            found.notes[
-                f"episodes have {path!r}, which may be an outcome and was not used; "
-                "see --reward-column"
-            ] += 1
-    for key in filter(_looks_like_mask, record):
-        found.notes[f"episodes have {key!r}, which may be a loss mask and was not used"] += 1
+        number = (
+            number_of(value) if name in (*VERDICTS, *_LABELS) and path not in VERDICTS else None
+        )
+        unused = reward is None and not (worded and name in _WORDED)
+        if unused or (number is not None and reward is not None and (number > 0) != (reward >= 1)):
+            note = f"episodes have {path!r}, which may be an outcome and was not used"
+            found.notes[f"{note}; see --reward-column"] += 1
     return without(record, "reward") | details | ({} if reward is None else {"reward": reward})
-
-
-def note_masks(message: Record, found: Findings) -> None:
-    """Name a turn's masks that are not obeyed. A ``mask`` may mark what is kept or what is not."""
-    for key in filter(_looks_like_mask, message if message["role"] == "assistant" else ()):
-        mark = number_of(message[key]) if key in MASKS else None
-        if mark is None and message[key] not in (None, ""):
-            found.notes[f"turns have {key!r}, which may be a loss mask and was not used"] += 1
-        elif mark not in (None, 0, 1):
-            found.notes[f"turns have a {key!r} other than 0 or 1, and count in full"] += 1
-
-
-def take_mask(message: Record) -> bool:
-    """Whether a turn is trained on. ``loss`` and ``weight``, which we write, are removed."""
-    if not (marks := [number_of(message[key]) for key in MASKS if key in message]):
-        return True
-    for key in _OURS:
-        if (mark := _strict(message.pop(key, None), key)) not in (None, 0, 1):
-            raise ActPRMError(f"{key!r} should be a whole number, 0 or 1, but is {mark}")
-    return 0 not in marks

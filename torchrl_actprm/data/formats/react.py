@@ -3,7 +3,7 @@
 import re
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.data.formats.dialect import call_of
+from torchrl_actprm.data.formats.parts import call_of
 from torchrl_actprm.data.values import Record, embedded_or_literal
 
 _NAMES = "thought|action[ _]input|action|observation|final[ _]answer"
@@ -94,7 +94,7 @@ def _react_turns(sections: list[tuple[str, str]]) -> list[Record]:
     thoughts: list[str] = []
     for index, (name, text) in enumerate(sections):
         if name in ("", "thought"):
-            thoughts += [text] * bool(text or name)
+            thoughts += [text] if text or name else []
         elif name == "observation":
             if not text and index == len(sections) - 1:  # A stop sequence that was logged.
                 continue

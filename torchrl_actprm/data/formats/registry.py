@@ -12,14 +12,13 @@ from torchrl_actprm.data.formats.base import LogFormat
 from torchrl_actprm.data.formats.claude_code import ClaudeCode
 from torchrl_actprm.data.formats.codex import Codex
 from torchrl_actprm.data.formats.episodes import Chat
-from torchrl_actprm.data.formats.findings import ChatOptions
+from torchrl_actprm.data.formats.findings import DIALECTS, Options
 from torchrl_actprm.data.formats.inspect_ai import Inspect
-from torchrl_actprm.data.formats.langfuse import Langfuse
 from torchrl_actprm.data.formats.message_rows import MessageRows
-from torchrl_actprm.data.formats.messages import DIALECTS
 from torchrl_actprm.data.formats.openhands import OpenHands
 from torchrl_actprm.data.formats.otel import OpenTelemetry
 from torchrl_actprm.data.formats.requests import Requests
+from torchrl_actprm.data.formats.spans import Langfuse, OpenAIAgents
 from torchrl_actprm.data.formats.steps import StepRows
 from torchrl_actprm.data.formats.swe_agent import MiniSWEAgent, SWEAgent
 from torchrl_actprm.data.formats.tables import Table
@@ -29,8 +28,8 @@ Format = type[LogFormat]
 F = TypeVar("F", bound=Format)
 # A format with telling keys comes before the general ones, whose records it may resemble.
 _FORMATS: list[Format] = [StepRows, Tau2, ATIF, Inspect, SWEAgent, MiniSWEAgent, OpenHands]
-_FORMATS += [OpenTelemetry, Langfuse, Codex, ClaudeCode, Requests, Table, MessageRows, Chat]
-_OF_ANY_DIALECT: list[Format] = [Requests, MessageRows, Chat]
+_FORMATS += [OpenTelemetry, Langfuse, OpenAIAgents, Codex, ClaudeCode, Requests, Table]
+_FORMATS += [MessageRows, Chat]
 _MARKUP = ("tags", "react", "code")
 
 
@@ -67,10 +66,10 @@ def _imported(name: str) -> Format:
         sys.path.pop()
 
 
-def choose(named: str | Format | None, options: ChatOptions) -> tuple[list[Format], ChatOptions]:
+def choose(named: str | Format | None, options: Options) -> tuple[list[Format], Options]:
     """The formats to try and how to read messages, for a name such as ``openai+tags``."""
     if named is None:
-        return list(_FORMATS), options
+        return list(_FORMATS) if options.columns.messages is None else [Chat], options
     if not isinstance(named, str):
         return [_checked(named)], replace(
             options, format=named.name, markup=named.markup or frozenset()
@@ -83,9 +82,9 @@ def choose(named: str | Format | None, options: ChatOptions) -> tuple[list[Forma
             f"the format must be one of {', '.join(format_names())} or package.module:Class, with "
             f"any of +tags, +react and +code after it, not {named!r}"
         )
-    if name in DIALECTS:
-        markup |= DIALECTS[name].markup
-        return _OF_ANY_DIALECT, replace(options, format=name, dialect=name, markup=markup)
+    if name in DIALECTS or name == Chat.name:
+        markup |= {"tags"} if name in ("swift", "llamafactory") else set()
+        formats = [Requests, MessageRows, Chat] if options.columns.messages is None else [Chat]
+        return list(formats), replace(options, format=name, markup=markup)
     format = _imported(name) if ":" in name else next(f for f in _FORMATS if f.name == name)
-    formats = _OF_ANY_DIALECT if format is Chat else [format]
-    return formats, replace(options, format=format.name, markup=markup.union(format.markup or ()))
+    return [format], replace(options, format=format.name, markup=markup.union(format.markup or ()))

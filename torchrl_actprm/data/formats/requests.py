@@ -1,119 +1,75 @@
 """A gateway's log: a record for each call of a model, with its request and its response."""
 
-import json
-from contextlib import suppress
 from typing import Any
 
-from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.data.formats.base import GroupedFormat, LogFile
-from torchrl_actprm.data.formats.columns import episode_names, find, id_text, plain
+from torchrl_actprm.data.formats.base import GroupedFormat
+from torchrl_actprm.data.formats.columns import episode_names, id_text, plain, value_at
+from torchrl_actprm.data.formats.dialects import is_message
 from torchrl_actprm.data.formats.episodes import parse_record
 from torchrl_actprm.data.formats.findings import Findings
-from torchrl_actprm.data.formats.folding import Request, Thread, ThreadFinder
-from torchrl_actprm.data.formats.messages import is_message
-from torchrl_actprm.data.values import Record, embedded, expect, first_of, type_of, without
+from torchrl_actprm.data.formats.folding import Request, Thread
+from torchrl_actprm.data.formats.replies import decoded, has_failed, replies_in
+from torchrl_actprm.data.values import Record, embedded, first_of, listed, type_of, without
 
 _REQUESTS = ("request", "request_body", "requestBody", "proxy_server_request", "input", "inputs")
 _RESPONSES = ("response", "response_body", "responseBody", "output", "outputs")
-_BODIES = ("body", "inputBodyJson", "outputBodyJson")
 _HISTORIES = ("messages", "contents", "input", "prompt")
-_SETTINGS = ("system", "instructions", "systemInstruction", "system_instruction", "config")
-_TOOLS = ("tools", "functions", "toolConfig")
+_SETTINGS = ["system", "instructions", "systemInstruction", "system_instruction", "config"]
+_SETTINGS += ["tools", "functions", "toolConfig", "previous_response_id"]
+NO_REPLY = "requests failed, were blocked, or have no logged messages, and were left out"
 
 
-def decoded(value: Any) -> Any:
-    """A body that was logged as JSON text, once or twice, or inside an HTTP envelope."""
-    if isinstance(value, str) and value.startswith(('"[', '"{')):
-        with suppress(json.JSONDecodeError):  # Then it is a reply that opens with a quotation.
-            value = json.loads(value)
-    if isinstance(value := embedded(value), dict) and (body := first_of(value, *_BODIES)):
-        return embedded(body)
-    return value
-
-
-def _only(choices: Any, key: str) -> Record:
-    if len(expect(choices, repr(key), list)) != 1:
-        raise ActPRMError(f"{key!r} should hold the one reply that was taken")
-    return expect(choices[0], "a choice", dict)
-
-
-def reply_messages(logged: Any) -> list[Any]:
-    """The messages in any vendor's response. Other JSON is what the model itself wrote."""
-    response = decoded(logged)
-    if isinstance(response, dict):
-        for key, reply in (("choices", "message"), ("candidates", "content")):
-            if response.get(key):
-                return [_only(response[key], key).get(reply)]
-        if is_message(response):
-            return [without(response, "usage", "model", "stop_reason", "stop_sequence")]
-        for key in ("output", "message", "content"):
-            inner = response.get(key)
-            inner = inner.get("message", inner) if isinstance(inner, dict) else inner
-            if any(map(is_message, listed := inner if isinstance(inner, list) else [inner])):
-                return listed
-        if response.get("error") or response.get("choices") == []:
-            return []
-    elif isinstance(response, list) and all(map(is_message, response)):
-        return response
-    elif isinstance(response, list) and all(type_of(p) or type_of(p, "toolName") for p in response):
-        return [{"role": "assistant", "content": [{"type": "tool-call"} | p for p in response]}]
-    if logged in (None, "", {}):
-        return []
-    text = logged if isinstance(logged, str) else json.dumps(logged, ensure_ascii=False)
-    return [{"role": "assistant", "content": text}]
-
-
-def chat_record(request: Any, response: Any) -> Record | None:
-    """A request and its response as one conversation, or ``None`` if either is missing."""
+def chat_record(request: Any, replies: list[Any], response: Any = None) -> Record | None:
+    """A request and its replies as one conversation, or ``None`` if either is missing."""
     body = decoded(request)
     if not isinstance(body, dict) or is_message(body):
         body = {"messages": [body] if isinstance(body, dict) else body}
-    history, replies = first_of(body, *_HISTORIES), reply_messages(response)
-    if not history or not replies:
+    if not (history := first_of(body, *_HISTORIES)) or not replies:
         return None
     history = history if isinstance(history, list) else [{"role": "user", "content": history}]
     # The Responses API echoes the instructions and the tools.
-    echo = answer if type_of(answer := decoded(response), "object") == "response" else {}
-    kept = (*_SETTINGS, *_TOOLS, "previous_response_id")
-    fields = {key: value for key in kept if (value := body.get(key) or echo.get(key))}
+    echo = response if type_of(response, "object") == "response" else {}
+    fields = {key: value for key in _SETTINGS if (value := body.get(key) or echo.get(key))}
     fields |= {"response_id": echo["id"]} if "id" in echo else {}
     return fields | {"contents" if "contents" in body else "messages": history + replies}
 
 
 def _has_history(value: Any) -> bool:
-    return isinstance(value, dict) and bool(first_of(value, *_HISTORIES[:3]))
+    return bool(first_of(value, *_HISTORIES[:3]))
 
 
 class RequestFormat(GroupedFormat):
     """A format whose records are calls of a model. Each holds its history, so one may be lost."""
 
-    needs_every_record = False
+    needs_every_record, spans_files = False, True
 
-    def __init__(self, file: LogFile) -> None:
-        super().__init__(file)
-        self._threads = ThreadFinder()
-
-    def place(self, chat: Record | None, session: Any, trace: Any) -> tuple[int, Request] | None:
-        if chat is None:
-            self.note("requests have no logged messages, or no reply, and were left out")
-            return None
-        found = Findings(options=self.file.options)
+    def place(
+        self, record: Record, chat: Record, replies: list[Any], session: Any, trace: Any
+    ) -> tuple[int, Request]:
+        """The thread of the conversation that was made from this record, and its request."""
+        options, columns = self.file.options, self.file.columns
+        named = options.named(record, "episode", "task", "system", "reward")
+        lost = (role for role in named if value_at(chat, getattr(columns, role)) is None)
+        chat = chat | {getattr(columns, role): named[role] for role in lost}
+        episode, turns = parse_record(chat, found := Findings(options)), 1
+        if len(replies) > 1 or isinstance(first_of(replies, "0.content", "0.parts"), list):
+            alone = parse_record({"messages": replies}, Findings(options))
+            turns = max(1, len(alone.action_indices))
+        reply_id = id_text(first_of(chat, "response_id", "id"))
         request = Request(
-            episode=parse_record(chat, found),
+            episode=episode,
             found=found,
-            session=id_text(session) or None,
+            replies=turns,
+            traced=not isinstance(self, Requests),
+            session=id_text(named.get("episode", session)) or None,
             trace=id_text(trace) or None,
-            reply_id=id_text(first_of(chat, "response_id", "id")) if _is_linked(chat) else None,
+            reply_id=reply_id if reply_id.startswith("resp") else None,
             follows=id_text(chat.get("previous_response_id")) or None,
         )
-        return self._threads.place(request)
+        return self.file.threads.place(request)
 
     def group(self, name: int) -> Thread:
-        return Thread()
-
-
-def _is_linked(chat: Record) -> bool:
-    return id_text(first_of(chat, "response_id", "id")).startswith("resp")
+        return Thread(name, self.file.threads.survey)
 
 
 class Requests(RequestFormat):
@@ -122,13 +78,13 @@ class Requests(RequestFormat):
     def _wrapped(self, record: Record) -> tuple[str, str] | None:
         """The keys of the request and the response, where the record is not itself a chat."""
         answer = next((key for key in _RESPONSES if key in record), None)
-        if answer is None:
-            return None
         if asked := next((k for k in _REQUESTS if _has_history(decoded(record.get(k)))), None):
-            return asked, answer
+            return (asked, answer or "response") if answer or has_failed(record) else None
+        if answer is None or "messages" not in record:
+            return None
         response = decoded(record[answer])
-        is_reply = is_message(response) or (isinstance(response, dict) and "choices" in response)
-        return ("messages", answer) if is_reply and "messages" in record else None
+        is_reply = is_message(response) or first_of(response, "choices") is not None
+        return ("messages", answer) if is_reply or "call_type" in record else None
 
     def matches(self, record: Any) -> bool:
         if not isinstance(record, dict):
@@ -142,16 +98,20 @@ class Requests(RequestFormat):
 
     def piece(self, record: Record) -> tuple[int, Request] | None:
         chat: Record | None = record
-        holders = [record]
+        holders, replies = [record], listed(record.get("output"))
         if (keys := self._wrapped(record)) is not None:
-            body = decoded(record[keys[0]])
-            chat = chat_record(body, record[keys[1]])
+            body, response = decoded(record[keys[0]]), record.get(keys[1])
+            replies = replies_in(response, self.file.notes, raw=keys[1].startswith("response"))
+            failed = has_failed(record) or has_failed(embedded(response))
+            chat = None if failed else chat_record(body, replies, decoded(response))
             chat = None if chat is None else without(record, *keys, "messages") | chat
             holders += [body] if isinstance(body, dict) else []
+        if chat is None or record.get("choices") == []:
+            self.note(NO_REPLY)
+            return None
         holders += [m for each in holders if isinstance(m := embedded(each.get("metadata")), dict)]
         fields = {key: value for each in reversed(holders) for key, value in each.items() if value}
-        given = self.file.columns.episode
-        names = episode_names(fields) if given is None else [find(fields, given, ()) or given]
-        traces = [name for name in names if given is None and plain(name).startswith("trace")]
-        session = first_of(fields, *(name for name in names if name not in traces))
-        return self.place(chat, session, first_of(fields, *traces))
+        traces = [name for name in episode_names(fields) if plain(name).startswith("trace")]
+        session = first_of(fields, *(name for name in episode_names(fields) if name not in traces))
+        session = self.file.options.named(fields, "episode").get("episode", session)
+        return self.place(record, chat, replies, session, first_of(fields, *traces))

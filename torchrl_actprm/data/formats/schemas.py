@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torchrl_actprm.data.formats.dialect import qualified
+from torchrl_actprm.data.formats.parts import qualified
 from torchrl_actprm.data.values import (
     Record,
     embedded,

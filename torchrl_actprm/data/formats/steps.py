@@ -6,7 +6,7 @@ from typing import Any
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.formats.base import GroupedFormat
 from torchrl_actprm.data.formats.findings import Findings
-from torchrl_actprm.data.values import Record, embedded, expect, take
+from torchrl_actprm.data.values import Record, embedded, expect, listed, take
 
 _NAMING = ("unique_data_sample_id", "generation_id")
 
@@ -28,11 +28,6 @@ class StepRows(GroupedFormat):
 
     def group(self, name: str) -> "Steps":
         return Steps(name)
-
-
-def _listed(value: Any) -> list[Any]:
-    value = embedded(value)
-    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 class Steps:
@@ -70,9 +65,9 @@ class Steps:
             if following != step + 1:
                 raise ActPRMError(f"timestep {step + 1} is missing")
         rows = [self._rows[step] for step in steps]
-        messages = [*_listed(rows[0].get("state"))]
+        messages = [*listed(embedded(rows[0].get("state")))]
         for row in rows:
-            messages += _listed(row["action"]) + _listed(row.get("next_obs"))
+            messages += listed(embedded(row["action"])) + listed(embedded(row.get("next_obs")))
         found.notes["episodes have no step that is done"] += self._last is None
         returns = [take(row, "return_", int, float) for row in rows]
         return {

@@ -4,6 +4,7 @@ from typing import Any
 
 from torchrl_actprm.data.conversation import PREAMBLE
 from torchrl_actprm.data.formats.base import LogFormat
+from torchrl_actprm.data.formats.masks import cut_mark
 from torchrl_actprm.data.formats.outcomes import looks_like_outcome
 from torchrl_actprm.data.formats.turns import with_preamble
 from torchrl_actprm.data.values import Record, first_of, get, objects, type_of, without
@@ -18,11 +19,6 @@ def _episode(record: Record, messages: list[Record], name: str) -> Record:
     instance = record.get("instance_id")
     names = {"id": name if instance is None else instance, "task_id": instance}
     return names | without(record, *_BULKY) | {"info": info, "messages": with_preamble(messages)}
-
-
-def _first(record: Any, key: str) -> Record:
-    listed = record.get(key) if isinstance(record, dict) else None
-    return listed[0] if isinstance(listed, list) and listed and isinstance(listed[0], dict) else {}
 
 
 def _history_item(item: Record) -> Record:
@@ -51,10 +47,14 @@ class SWEAgent(LogFormat):
     lists_messages = False
 
     def matches(self, record: Any) -> bool:
-        opening = _first(record, "history")
-        logged = "role" in opening and ("agent" in opening or "trajectory" in record)
-        published = {"role", "text", "mask"} <= _first(record, "trajectory").keys()
-        return logged or published
+        match record:
+            case {"history": [{"role": _} as first, *_]} if (
+                "agent" in first or "trajectory" in record
+            ):
+                return True
+            case {"trajectory": [{"role": _, "text": _, "mask": _}, *_]}:
+                return True
+        return False
 
     def episodes(self, record: Record) -> list[Record]:
         if "history" in record:
@@ -82,5 +82,7 @@ class MiniSWEAgent(LogFormat):
             if message.get("object") == "response":
                 messages += objects(message, "output")
             elif message.get("role") != "exit":  # The harness's last word, which no model saw.
-                messages.append(without(message, "extra"))
+                messages.append(
+                    without(message, "extra") | cut_mark(first_of(message, "extra.response"))
+                )
         return [_episode(record, messages, self.file.stem)]

@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.data.formats.dialect import call_of, call_part
+from torchrl_actprm.data.formats.parts import call_of, call_record
 from torchrl_actprm.data.values import Record, check_size, decode, python_literal, type_of
 
 Schemas = dict[str, Record]  # For each tool, the schema of each of its arguments.
@@ -61,7 +61,7 @@ def _function_call(text: str, opened: re.Match[str], schemas: Schemas) -> tuple[
         arguments, position = _value(text, brace.end(), _FUNCTION_END, f"function={name}")
     if (closed := _FUNCTION_END.match(text, position)) is None:
         raise ActPRMError(f"<function={name}> should hold only closed <parameter=...> tags")
-    return call_part(name, arguments).value, closed.end()
+    return call_record(name, arguments), closed.end()
 
 
 def _value(text: str, start: int, closing: re.Pattern[str], tag: str) -> tuple[Any, int]:

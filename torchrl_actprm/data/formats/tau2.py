@@ -4,17 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchrl_actprm.data.formats.base import LogFormat
-from torchrl_actprm.data.values import Record, get
+from torchrl_actprm.data.values import Record, first_of, get
 
 _UNSEEN = "calls and results of tau2's user, unseen by the agent, were left out"
 
 
 def _is_users_own(message: Any) -> bool:
-    if not isinstance(message, dict):
-        return False
-    if message.get("role") == "user":
+    if first_of(message, "role") == "user":
         return bool(message.get("tool_calls"))
-    return message.get("requestor") == "user"
+    return first_of(message, "requestor") == "user"
 
 
 class Tau2(LogFormat):
@@ -27,13 +25,12 @@ class Tau2(LogFormat):
         return isinstance(record, dict) and "simulations" in record
 
     def episodes(self, record: Record) -> Iterator[Any]:
-        environment = get(get(record, "info", dict) or {}, "environment_info", dict) or {}
+        policy = first_of(record, "info.environment_info.policy")
         for simulation in get(record, "simulations", list) or ():
-            logged = simulation.get("messages") if isinstance(simulation, dict) else None
+            logged = first_of(simulation, "messages")
             if isinstance(logged, list):
                 seen = [message for message in logged if not _is_users_own(message)]
                 self.note(_UNSEEN, len(logged) - len(seen))
-                reward = (get(simulation, "reward_info", dict) or {}).get("reward")
-                policy = environment.get("policy")
+                reward = first_of(simulation, "reward_info.reward")
                 simulation = simulation | {"messages": seen, "system": policy, "reward": reward}
             yield simulation

@@ -7,8 +7,9 @@ import re
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.formats import code_blocks, react
+from torchrl_actprm.data.formats.dialects import ANSWER
 from torchrl_actprm.data.formats.findings import Findings
-from torchrl_actprm.data.formats.outcomes import MASKS
+from torchrl_actprm.data.formats.masks import MASKS
 from torchrl_actprm.data.formats.tags import Schemas, tagged_calls
 from torchrl_actprm.data.values import Record
 
@@ -49,7 +50,10 @@ class TextReader:
         was_split = len(self._previous) > 1 and self._previous[0]["role"] == "assistant"
         if was_split and (role == "tool" or react.observation_in(text) is not None):
             raise ActPRMError("the turn before it states an observation too, maybe a made-up one")
-        if role == "assistant":
+        if message.pop(ANSWER, False):
+            called = any(each.get("tool_calls") for each in self._previous)
+            self._previous = [message | {"role": "tool" if called else role}]
+        elif role == "assistant":
             self._previous = self._turns(self._without_think(message))
         elif role in ("user", "tool") and self._previous:
             self._previous = self._results(message, self._previous[-1].get("tool_calls") or [])
@@ -84,8 +88,8 @@ class TextReader:
             self._rewrote("inline tags", "turns had calls between tags in their text")
             text, self._calls_were_text = around, True
             message = message | {"content": text or None, "tool_calls": calls}
-        elif (split := self._thought_and_block(text)) is not None:
-            self._rewrote("code blocks", "turns were split into a thought and a code block")
+        elif (split := self._thought_and_action(text)) is not None:
+            self._rewrote("marked actions", "turns were split into a thought and an action")
             thought = {"reasoning_content": split[0]} if split[0] else {}
             return [_merged(message, thought | {"content": split[1]})]
         text = react.with_long_labels(text) if self._short else text
@@ -101,7 +105,12 @@ class TextReader:
         later = (turn | marks if turn["role"] == "assistant" else turn for turn in rest)
         return [_merged(message, first), *later]
 
-    def _thought_and_block(self, text: str) -> tuple[str, str] | None:
+    def _thought_and_action(self, text: str) -> tuple[str, str] | None:
+        if (tag := self._found.options.columns.action_tag) is not None:
+            if (split := code_blocks.split_at_tag(text, tag)) is not None:
+                self._found.options.used.add("action_tag")
+                return split
+            self._found.notes[f"turns have no <{tag}>, so all their text is the action"] += 1
         if not self._blocks or (self._labels and code_blocks.has_action_label(text)):
             return None
         return code_blocks.split_at_block(text)

@@ -8,11 +8,13 @@ from torchrl_actprm.data.conversation import PREAMBLE, Message
 from torchrl_actprm.data.formats.findings import Findings
 from torchrl_actprm.data.values import Record
 
+REWOUND = "turns that the user rewound were left out"
+
 
 def _one_turn(first: Message, second: Message, *, itemised: bool) -> Message | None:
     """Two assistant messages as one, if the first is only the start of the second's turn."""
-    started = itemised or first.is_blank or (first.tool_calls and second.tool_calls)
-    if not started or first.trained != second.trained:
+    parallel = first.tool_calls and second.tool_calls  # The first call's mask stands for all.
+    if not parallel and not ((itemised or first.is_blank) and first.trained == second.trained):
         return None
 
     def joined(*texts: str | None) -> str | None:
@@ -23,6 +25,7 @@ def _one_turn(first: Message, second: Message, *, itemised: bool) -> Message | N
         content=joined(first.content, second.content),
         thought=joined(first.thought, second.thought),
         tool_calls=first.tool_calls + second.tool_calls,
+        trained=first.trained and second.trained,
     )
 
 
