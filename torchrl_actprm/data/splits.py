@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from torchrl_actprm._errors import ActPRMError, check_range
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm.data.conversation import Episode
+from torchrl_actprm.data.formats.outcomes import succeeded
 from torchrl_actprm.data.tasks import task_of
 
 
-def successful(episodes: Sequence[Episode]) -> list[Episode]:
-    """The episodes whose ``success`` is true or, without one, whose reward is above 0 or absent."""
-    return [
-        e
-        for e in episodes
-        if (e.reward is None or e.reward > 0 if e.success is None else e.success)
-    ]
+def successful(episodes: Sequence[Episode], *, above: float | None = None) -> list[Episode]:
+    """The episodes that were won, and those that record no outcome.
+
+    Args:
+        episodes: a field such as ``success`` decides. Without one, a win is a reward of at least 1.
+        above: if given, a win is any reward above this.
+    """
+    return [episode for episode in episodes if succeeded(episode, above) is not False]
 
 
 def split_by_task(
