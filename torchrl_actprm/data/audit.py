@@ -32,7 +32,7 @@ class Audit:
     def check(self, episode: Episode, found: Findings) -> None:
         if not episode.tools and any(message.tool_calls for message in episode.messages):
             found.notes[_NO_SCHEMAS] += 1
-        if not episode.action_indices:
+        if episode.messages and not episode.action_indices:
             found.notes["episodes have no turn of the agent's; see --agents"] += 1
         if media := sum(len(PLACEHOLDER.findall(m.content or "")) for m in episode.messages):
             found.notes["images and other attachments were replaced by a placeholder"] += media
