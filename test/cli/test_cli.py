@@ -155,7 +155,7 @@ def test_the_expert_and_random_moves(actprm):
         ("convert logs.jsonl --out failed.jsonl", "exists"),
         ("convert logs.jsonl --out new.jsonl --view hindsight", "no thought"),
         ("convert failed.jsonl --out new.jsonl --successful-only", "is a success"),
-        ("inspect used/file", "it is not JSON, ReAct text, or a table"),
+        ("inspect used/file", "it is not JSON, a table or ReAct text"),
         ("sft logs.jsonl --out run --model MODEL --think", "no thought to train on"),
         ("export used --out new", "not a run folder"),
         (f"eval {ENV} --logs logs.jsonl --model MODEL", "not both"),
