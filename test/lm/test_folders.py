@@ -33,6 +33,7 @@ def test_a_fingerprint_is_the_same_however_the_weights_are_stored(model_folder, 
     assert len(list(tmp_path.glob("shards/*.safetensors"))) > 1
     folders = model_folder, tmp_path / "pickled", tmp_path / "shards"
     assert len(set(map(stored_fingerprint, folders))) == 1
+    model.config.save_pretrained(tmp_path)
     with pytest.raises(ActPRMError, match="holds no weights"):
         stored_fingerprint(tmp_path)
 

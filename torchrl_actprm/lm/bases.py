@@ -56,6 +56,7 @@ def reading_base(source: PathLike) -> Iterator[str]:
 
 def _weight_files(name: str) -> list[str]:
     """The files that transformers would load. Those of a hub model are downloaded, once."""
+    cached_file(name, "config.json")  # Its error says why a name cannot be reached.
     for file in ("model.safetensors", "pytorch_model.bin"):
         if whole := cached_file(name, file, _raise_exceptions_for_missing_entries=False):
             return [whole]
