@@ -118,6 +118,7 @@ def test_transformers_serve_parses_the_thought_and_the_call(exported):
         ("smollm2", Context(history=1, observations=1)),
         *((name, Context()) for name in ("qwen3", "llama3_2", "gemma3", "qwen3_5_think")),
         *((name, Context()) for name in ("gemma4_v10", "gptoss", "glm4_7", "mistral_large_4")),
+        ("lfm2_2_5", Context()),
     ],
 )
 def test_llama_server_gives_the_prompts_tokens(tmp_path, template, context):
@@ -138,3 +139,6 @@ def test_llama_server_gives_the_prompts_tokens(tmp_path, template, context):
             assert llama_prompt(url, echoed) == found
         found = llama_prompt(url, TALK, **unthinking)
         assert chat.decode(found) == chat.decode(expected + chat.empty_thought)
+        reminded = [*TALK[:5], {"role": "system", "content": "Hurry."}, TALK[5]]
+        expected = chat.prompt(read_conversation(reminded, TOOLS))
+        assert chat.decode(llama_prompt(url, reminded)) == chat.decode(expected + chat.opening)

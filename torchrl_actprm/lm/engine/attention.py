@@ -147,7 +147,7 @@ def additive_mask(visible: Tensor, like: Tensor) -> Tensor:
 
 
 @contextmanager
-def following(plan: AttentionPlan | None) -> Iterator[None]:
+def using_plan(plan: AttentionPlan | None) -> Iterator[None]:
     """Let the model's layers follow this plan, or none, and keep cuDNN's attention out."""
     previous = current_plan.set(plan)
     try:
@@ -160,7 +160,7 @@ def following(plan: AttentionPlan | None) -> Iterator[None]:
 def run_planned(model: PreTrainedModel, plan: AttentionPlan, tokens: Any, positions: Any) -> Tensor:
     """The last hidden states of a flat row of tokens, as ``[tokens, hidden]``."""
     input_ids = torch.as_tensor(tokens, device=model.device)[None]
-    with following(plan):
+    with using_plan(plan):
         output = model.base_model(
             input_ids=input_ids,
             position_ids=torch.as_tensor(positions, device=model.device)[None],

@@ -118,7 +118,7 @@ def score_spans(
     for kind, sampling in enumerate(kinds):
         members = np.flatnonzero(kind_of == kind)
         linear = features.requires_grad and frozen_head and not entropy and len(passes) == 1
-        keys = all_rows[members] * vocab_size + targets[members] * linear
+        keys = all_rows[members] * vocab_size + (targets[members] if linear else 0)
         _, first, row_of = np.unique(keys, return_index=True, return_inverse=True)
         distinct = members[first]
         score = partial(_chunk_scores, heads=heads, sampling=sampling, entropy=entropy)
@@ -134,7 +134,9 @@ def score_spans(
             parts.append(score(features[to_device(all_rows[chunk])], reference, *wanted))
             order.append(members[inside])
     scores = torch.cat(parts)[to_device(np.argsort(np.concatenate(order)))]
-    names = ["log_probs"] + ["entropy"] * entropy + ["kl", "reference_log_probs"] * len(passes[1:])
+    names = ["log_probs", "entropy"] if entropy else ["log_probs"]
+    if len(passes) > 1:
+        names += ["kl", "reference_log_probs"]
     firsts = hidden[to_device([span_rows[0] for span_rows in rows])]
     return [
         Scores(hidden=first, **dict(zip(names, table.unbind(-1), strict=True)))

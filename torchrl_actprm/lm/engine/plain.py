@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from torchrl_actprm.data.reply import Tokens
-from torchrl_actprm.lm.engine.attention import following
+from torchrl_actprm.lm.engine.attention import using_plan
 from torchrl_actprm.lm.engine.base import DecodeSteps, Features
 from torchrl_actprm.lm.engine.recompute import recomputing
 from torchrl_actprm.lm.spans import Span, TokenCount
@@ -97,7 +97,7 @@ class PlainEngine:
             alike[len(span.prompt)].append(index)
         found: dict[int, tuple[Tensor, Tensor]] = {}
         is_large = sum(len(span.inputs) for span in spans) > budget
-        with following(None), recomputing(self.model, torch.is_grad_enabled() and is_large):
+        with using_plan(None), recomputing(self.model, torch.is_grad_enabled() and is_large):
             for indices in alike.values():
                 size = max(1, _TOKENS_A_BATCH // max(len(spans[i].inputs) for i in indices))
                 for batch in (indices[at : at + size] for at in range(0, len(indices), size)):
@@ -118,7 +118,7 @@ class PlainEngine:
             options["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         # A model that has only recurrent layers takes a mask of the new tokens.
         has_keys = hasattr(self.model.config.get_text_config(), "num_attention_heads")
-        with following(None):
+        with using_plan(None):
             seen = mask if has_keys else mask[:, -ids.shape[1] :]
             output = self.model(input_ids=ids, attention_mask=seen, **options)
         return output.logits[:, -1], output.get(self._cache_name)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from torchrl_actprm.lm.engine.attention import current_plan, following
+from torchrl_actprm.lm.engine.attention import current_plan, using_plan
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
@@ -31,7 +31,7 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     plan = current_plan.get()
 
     def planned(*args: Any, **kwargs: Any) -> Any:
-        with following(plan):  # The backward pass runs it again, outside the model's call.
+        with using_plan(plan):  # The backward pass runs it again, outside the model's call.
             return forward(*args, **kwargs)
 
     return checkpoint(planned, *args, use_reentrant=False, **kwargs)
@@ -40,7 +40,7 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 @contextmanager
 def recomputing(model: PreTrainedModel, enabled: bool) -> Iterator[None]:
     """The stock switch needs training mode, which would bring dropout with it."""
-    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)] * enabled
+    layers = [m for m in model.modules() if enabled and isinstance(m, GradientCheckpointingLayer)]
     for layer in layers:
         forward = layer.forward
         if model.device.type == "cpu":
