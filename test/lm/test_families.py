@@ -64,6 +64,7 @@ def test_scores_samples_and_gradients_are_the_stock_models(kind):
     tiny.assert_same_gradient(tiny.gradient(lm, whole), slope, 3e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lfm2", "qwen3_5"])
 @settings(max_examples=8, phases=[Phase.generate])
 @given(st.lists(forests(), min_size=2, max_size=3), st.integers(1, 24))

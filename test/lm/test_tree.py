@@ -57,6 +57,7 @@ def test_trees_of_many_blocks_and_passes_with_recomputed_activations(kind, lora,
     check_swept(lm, [[span] for span in spans])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "lora"), [*((kind, 2) for kind in KINDS), ("llama", 0)])
 @settings(max_examples=12)
 @given(forests(), forests(), st.integers(1, 3), st.integers(1, 24))

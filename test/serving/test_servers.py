@@ -16,6 +16,7 @@ pytestmark = [
     pytest.mark.xdist_group("servers"),
     pytest.mark.filterwarnings("ignore:training kept past thoughts"),
 ]
+pytestmark = pytest.mark.slow
 needs_llama = pytest.mark.skipif(
     not real_servers.has_llama_server(), reason="llama-server is not on the PATH"
 )
