@@ -8,7 +8,7 @@ from typing import Any
 from torchrl_actprm._errors import ActPRMError, at
 from torchrl_actprm.data.conversation import Episode
 from torchrl_actprm.data.formats.base import GroupedFormat, LogFile, LogFormat
-from torchrl_actprm.data.formats.episodes import Chat
+from torchrl_actprm.data.formats.episodes import ChatLog
 from torchrl_actprm.data.formats.layouts import holds_episode
 from torchrl_actprm.data.formats.message_rows import MessageRows
 from torchrl_actprm.data.formats.registry import Format
@@ -25,8 +25,8 @@ class Sorter:
     """Finds the format of each record of one file, out of whatever list or wrapper holds it."""
 
     def __init__(self, formats: list[Format], file: LogFile) -> None:
-        self._file, self._chat = file, Chat(file)
-        self._named = None if Chat in formats else formats[0].name
+        self._file, self._chat = file, ChatLog(file)
+        self._named = None if ChatLog in formats else formats[0].name
         self._formats = [format(self._file_for(format)) for format in formats]
 
     def _file_for(self, format: Format) -> LogFile:

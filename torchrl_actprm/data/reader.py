@@ -17,7 +17,7 @@ from torchrl_actprm.data.formats import registry
 from torchrl_actprm.data.formats.advice import advice
 from torchrl_actprm.data.formats.base import GroupedFormat, LogFile, LogFormat
 from torchrl_actprm.data.formats.columns import COLUMNS, Columns, find, id_text
-from torchrl_actprm.data.formats.episodes import Chat, parse_record
+from torchrl_actprm.data.formats.episodes import ChatLog, parse_record
 from torchrl_actprm.data.formats.findings import Findings, Options
 from torchrl_actprm.data.formats.folding import Survey, ThreadFinder
 from torchrl_actprm.data.formats.message_rows import MessageRows
@@ -210,7 +210,7 @@ class LogReader:
         return OpenEpisodes(sizes)
 
     def _advice(self, name: str, read: Records, format: LogFormat, value: Any) -> str:
-        if not isinstance(format, Chat | RowFormat) or not isinstance(value, dict | list):
+        if not isinstance(format, ChatLog | RowFormat) or not isinstance(value, dict | list):
             return ""
         records = [value]
         if isinstance(self._source, sources.PathTypes | Sized):

@@ -28,7 +28,7 @@ _KEYS |= {"tools", "functions", "id", "task_id", "reward", "success", "format_ve
 _CUT = "\0was cut short"
 
 
-class Chat(LogFormat):
+class ChatLog(LogFormat):
     """A record, or a bare list of messages, that is one episode."""
 
     name, label = "chat", ""

@@ -11,7 +11,7 @@ from torchrl_actprm.data.formats.atif import ATIF
 from torchrl_actprm.data.formats.base import LogFormat
 from torchrl_actprm.data.formats.claude_code import ClaudeCode
 from torchrl_actprm.data.formats.codex import Codex
-from torchrl_actprm.data.formats.episodes import Chat
+from torchrl_actprm.data.formats.episodes import ChatLog
 from torchrl_actprm.data.formats.findings import DIALECTS, Options
 from torchrl_actprm.data.formats.inspect_ai import Inspect
 from torchrl_actprm.data.formats.message_rows import MessageRows
@@ -29,7 +29,7 @@ F = TypeVar("F", bound=Format)
 # A format with telling keys comes before the general ones, whose records it may resemble.
 _FORMATS: list[Format] = [StepRows, Tau2, ATIF, Inspect, SWEAgent, MiniSWEAgent, OpenHands]
 _FORMATS += [OpenTelemetry, Langfuse, OpenAIAgents, Codex, ClaudeCode, Requests, Table]
-_FORMATS += [MessageRows, Chat]
+_FORMATS += [MessageRows, ChatLog]
 _MARKUP = ("tags", "react", "code")
 
 
@@ -69,7 +69,7 @@ def _imported(name: str) -> Format:
 def choose(named: str | Format | None, options: Options) -> tuple[list[Format], Options]:
     """The formats to try and how to read messages, for a name such as ``openai+tags``."""
     if named is None:
-        return list(_FORMATS) if options.columns.messages is None else [Chat], options
+        return list(_FORMATS) if options.columns.messages is None else [ChatLog], options
     if not isinstance(named, str):
         return [_checked(named)], replace(
             options, format=named.name, markup=named.markup or frozenset()
@@ -82,9 +82,11 @@ def choose(named: str | Format | None, options: Options) -> tuple[list[Format], 
             f"the format must be one of {', '.join(format_names())} or package.module:Class, with "
             f"any of +tags, +react and +code after it, not {named!r}"
         )
-    if name in DIALECTS or name == Chat.name:
+    if name in DIALECTS or name == ChatLog.name:
         markup |= {"tags"} if name in ("swift", "llamafactory") else set()
-        formats = [Requests, MessageRows, Chat] if options.columns.messages is None else [Chat]
+        formats = (
+            [Requests, MessageRows, ChatLog] if options.columns.messages is None else [ChatLog]
+        )
         return list(formats), replace(options, format=name, markup=markup)
     format = _imported(name) if ":" in name else next(f for f in _FORMATS if f.name == name)
     return [format], replace(options, format=format.name, markup=markup.union(format.markup or ()))
