@@ -14,8 +14,8 @@ import toy
 from torchrl_actprm import ActPRMError, ActPRMWarning
 from torchrl_actprm.data import Message, Reply, ToolCall, read_logs, successful
 from torchrl_actprm.envs import WorldEnv, get_objects, make_env, stack_objects
-from torchrl_actprm.modules import ExpertPolicy
-from torchrl_actprm.trainers import Run
+from torchrl_actprm.modules import ExpertPolicy, UniformPolicy
+from torchrl_actprm.trainers import Run, evaluate
 from torchrl_actprm.worlds import Outcome, ToolTask, ToolWorld
 from torchrl_actprm.worlds.gym import as_world
 from torchrl_actprm.worlds.moves import say
@@ -130,6 +130,7 @@ def test_success_is_never_guessed_and_logs_have_the_real_return(stated, actprm):
     assert found["success_rate"] == (sum(wins) / 20 if stated else None)
     assert len(successful(logs)) == (sum(wins) if stated else 20)
     assert ("won" if stated else "mean return") in actprm(line)
+    assert evaluate(toy.env(toy.Endless, max_episodes=3), UniformPolicy()).return_ci95 is None
 
 
 def test_without_success_the_return_picks_the_best_model(actprm, model_folder):

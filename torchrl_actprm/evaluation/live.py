@@ -38,7 +38,7 @@ class Evaluation:
         ci95: its Wilson interval or, if each task was played several times, one over the tasks.
         invalid_action_rate: the share of the actions that the env refused.
         mean_return: the rewards of an episode, undiscounted.
-        return_ci95: its 95% interval over the tasks, if there are several.
+        return_ci95: its 95% interval over the tasks, unless they all had the same return.
         mean_turns: actions an episode.
         goals: the success rate of each goal that the world names, such as a task type or an
             achievement, over the episodes that had it.
@@ -150,7 +150,8 @@ def _true_share(env: WorldEnv, episodes: Iterable[Episode]) -> float | None:
 def _interval(tasks: Sequence[Sequence[float]], padding: Sequence[float] = ()) -> Interval | None:
     """Of a mean over tries. Those of one task are alike, and count for less than as many tasks."""
     totals, sizes = np.array([list(map(sum, tasks))], float), np.array(list(map(len, tasks)), float)
-    return estimate(totals, sizes, padding)[1]
+    interval = estimate(totals, sizes, padding)[1]
+    return None if interval is None or math.isclose(*interval) else interval
 
 
 def _success_figures(tasks: Sequence[Sequence[bool]]) -> dict[str, Any]:
