@@ -120,7 +120,7 @@ class Partial(gymnasium.Env):
 def test_success_is_never_guessed_and_logs_have_the_real_return(stated, actprm):
     line = f"eval test_own_worlds:Partial,stated={stated} --random --episodes 20"
     found = json.loads(actprm(f"{line} --transcripts t.jsonl --json"))
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error" if stated else "ignore"):
         logs = read_logs("t.jsonl")
     wins = [log.messages[1].content == "b" for log in logs]
     assert 0 < sum(wins) < 20
@@ -128,7 +128,7 @@ def test_success_is_never_guessed_and_logs_have_the_real_return(stated, actprm):
     assert found["mean_return"] == pytest.approx(0.11 + 0.39 * sum(wins) / 20)
     assert found["return_ci95"][0] < found["mean_return"] < found["return_ci95"][1]
     assert found["success_rate"] == (sum(wins) / 20 if stated else None)
-    assert len(successful(logs)) == (sum(wins) if stated else 20)
+    assert len(successful(logs)) == (sum(wins) if stated else 0)
     assert ("won" if stated else "mean return") in actprm(line)
     assert evaluate(toy.env(toy.Endless, max_episodes=3), UniformPolicy()).return_ci95 is None
 

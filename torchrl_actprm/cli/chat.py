@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._errors import ActPRMError, printable
 from torchrl_actprm._progress import note
 from torchrl_actprm.cli import options, reading
 from torchrl_actprm.data.formats.canonical import episode_record
@@ -38,9 +38,7 @@ def _typed(label: str) -> str:
 
 
 def _show(label: str, text: str) -> None:
-    """Control characters are spelt out, so that a model's text cannot steer the terminal."""
-    plain = (c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
-    print(f"{label}: {''.join(plain)}")
+    print(f"{label}: {printable(text)}")
 
 
 def _talk(agent: "Agent", messages: list[Record], tools: list[Record], thoughts: bool) -> None:
