@@ -18,7 +18,7 @@ import tiny
 import toy
 from torchrl_actprm import ActPRMError, modules
 from torchrl_actprm.collectors import check_batch, make_collector
-from torchrl_actprm.envs import LogReplayEnv, get_objects
+from torchrl_actprm.envs import CandidateRewards, LogReplayEnv, get_objects
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import Agent, LoggedPolicy, UniformPolicy
 from torchrl_actprm.objectives import (
@@ -322,7 +322,12 @@ def test_the_stale_batches_of_stock_buffers_are_caught(lm):
 @rows("SerialEnv | our envs | yes", "ParallelEnv | use_buffers=False | yes")
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [(SerialEnv, {}), (ParallelEnv, {"use_buffers": False, "mp_start_method": "fork"})],
+    [
+        (SerialEnv, {}),
+        pytest.param(
+            ParallelEnv, {"use_buffers": False, "mp_start_method": "fork"}, marks=pytest.mark.slow
+        ),
+    ],
 )
 def test_copies_of_an_env_never_play_the_same_episodes_unnoticed(kind, options):
     def tasks(seed=None):
@@ -359,5 +364,7 @@ def test_a_stock_reward_transform_reaches_every_candidate(lm):
     torch.testing.assert_close(BanditWeights(rule="raw")(batch)["thought_weight"], rewards)
     weights = rewards / rewards.sum(-1, keepdim=True)
     torch.testing.assert_close(BanditWeights()(batch)["thought_weight"], weights)
-    with pytest.raises(ActPRMError, match="append CandidateRewards"):
-        BanditWeights()(env().rollout(1, tiny.policy(lm)))
+    too_early = env().append_transform(CandidateRewards()).append_transform(RewardScaling(0, 2.0))
+    for each in (env(), too_early):
+        with pytest.raises(ActPRMError, match="append CandidateRewards"):
+            BanditWeights()(each.rollout(1, tiny.policy(lm)))

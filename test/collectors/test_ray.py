@@ -16,7 +16,11 @@ from torchrl_actprm.modules import ActionScorer, Agent, ThoughtSampler, UniformP
 from torchrl_actprm.trainers import relabel
 
 ray = pytest.importorskip("ray")
-pytestmark = [pytest.mark.filterwarnings("ignore:by update"), pytest.mark.xdist_group("ray")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:by update"),
+    pytest.mark.xdist_group("ray"),
+]
 
 
 @pytest.fixture(scope="module", autouse=True)

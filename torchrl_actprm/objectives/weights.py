@@ -66,13 +66,15 @@ def group_figures(log_values: Tensor, log_reward: Tensor, no_thought: Tensor) ->
     return dict(zip(GROUP_KEYS, (size.float(), gain), strict=True))
 
 
-def _refuse_shaped(steps: TensorDictBase) -> None:
-    given, chosen = steps.get(("next", "reward"), None), steps.get("chosen_reward", None)
-    if given is not None and chosen is not None and not torch.equal(given, chosen):
-        raise ActPRMError(
-            "a transform changed the reward of the chosen thought alone; collect with "
-            "make_collector, or append CandidateRewards() to the env after it"
-        )
+def _check_all_shaped(steps: TensorDictBase, shaped: Tensor) -> None:
+    """Refuse steps at which the env paid the chosen candidate something other than this."""
+    if "chosen_reward" in steps and ("next", "reward") in steps:
+        differs = steps["next", "reward"] != shaped.gather(-1, steps["chosen"])
+        if (differs & (steps["next", "turn"] > 0)).any():
+            raise ActPRMError(
+                "a transform changed the reward of the chosen thought alone; collect with "
+                "make_collector, or append CandidateRewards() to the env after it"
+            )
 
 
 class BanditWeights(Renamable, TensorDictModuleBase):
@@ -120,9 +122,8 @@ class BanditWeights(Renamable, TensorDictModuleBase):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         log_reward, _, no_thought = (tensordict[key] for key in SCORE_KEYS)
         unshaped = tensordict.get("candidate_reward", torch.zeros_like(log_reward))
-        if (shaped := tensordict.get(("next", "candidate_reward"), None)) is None:
-            _refuse_shaped(tensordict)
-            shaped = unshaped
+        shaped = tensordict.get(("next", "candidate_reward"), unshaped)
+        _check_all_shaped(tensordict, shaped)
         values, log_values = shaped_rewards(tensordict, shaped, unshaped, self.rule)
         tensordict.update(group_weights(values, log_values, rule=self.rule, top_k=self.top_k))
         return tensordict.update(group_figures(log_values, log_reward, no_thought))
