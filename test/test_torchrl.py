@@ -8,7 +8,8 @@ import torch
 from tensordict.nn import InteractionType, set_interaction_type
 from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
-from torchrl.envs import ParallelEnv, RewardScaling, SerialEnv
+from torchrl.envs import ParallelEnv, RewardScaling, SerialEnv, Transform
+from torchrl.envs.llm import ChatEnv
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.llm import DAPO, CISPOLoss, GRPOLoss
 from torchrl.objectives.value import GAE, TD0Estimator, TDLambdaEstimator, VTrace
@@ -317,6 +318,29 @@ def test_the_stale_batches_of_stock_buffers_are_caught(lm):
             check_batch(next(batches))
     finally:
         collector.shutdown(timeout=1)
+
+
+class PaysByLength(Transform):
+    def _step(self, before, after):
+        reply, ended = after["history"].prompt[0, -1].content, torch.tensor([[True]])
+        reward = torch.tensor([[float(len(reply))]])
+        return after.update({"reward": reward, "terminated": ended, "done": ended})
+
+
+def make_chat_env():
+    loader = torch.utils.data.DataLoader([{"query": f"Say {n}"} for n in range(20)])
+    return ChatEnv.from_dataloader(loader, batch_size=(1,)).append_transform(PaysByLength())
+
+
+@rows("ChatEnv | WorldEnv(make_chat_env) | yes", "ChatEnv | Agent, directly | no")
+def test_the_agent_plays_a_chat_env_as_a_world(lm):
+    batch = toy.env(make_chat_env).rollout(1, Agent(lm))
+    lengths = [float(len(reply.message.content)) for reply in get_objects(batch, "action")]
+    estimate = GAE(gamma=0.9, lmbda=0.8, value_network=toy.critic(lm))
+    assert any(lengths)
+    assert estimate(batch)["value_target"].flatten().tolist() == pytest.approx(lengths)
+    with pytest.raises(ActPRMError, match=r"WorldEnv\(make_chat_env\)"):
+        Agent(lm)(make_chat_env().reset())
 
 
 @rows("SerialEnv | our envs | yes", "ParallelEnv | use_buffers=False | yes")

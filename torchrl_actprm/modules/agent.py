@@ -12,7 +12,7 @@ from torch import Tensor
 from torchrl.envs import ExplorationType, exploration_type
 
 from torchrl_actprm._choices import Decoding
-from torchrl_actprm._errors import check_choice, check_range
+from torchrl_actprm._errors import ActPRMError, check_choice, check_range
 from torchrl_actprm._keys import Renamable, renamable
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm._tensordicts import get_objects
@@ -140,6 +140,8 @@ class Agent(Renamable, TensorDictModuleBase):
 
     @renamable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if "observation" not in tensordict and "history" in tensordict:
+            raise ActPRMError("an Agent plays a ChatEnv as a world; use WorldEnv(make_chat_env)")
         states, seeds = common.states_in_play(tensordict), common.step_seeds(tensordict, self.seed)
         common.set_replies(tensordict, self._replies(states, seeds))
         common.stamp_version(tensordict, self.lm)
