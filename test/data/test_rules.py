@@ -243,6 +243,8 @@ def test_an_openhands_folder_has_all_that_the_model_saw(tmp_path):
     shown = f"{SEEN}\n[Current working directory: /w]\n[Command finished with exit code 2]"
     texts = [message.content for message in read_logs(tmp_path)[0].messages]
     assert texts == ["Be brief.\nToday.", "?\nA tip.", None, shown]
+    stream = saved(tmp_path, lines(event | {"source": "agent"} for event in logged))
+    assert [message.content for message in read_logs(stream)[0].messages] == texts
 
 
 def test_codexs_messages_between_agents_and_its_compaction_items():

@@ -42,6 +42,6 @@ def read_outcomes(path: str) -> Record:
                 for name, result in results.items():
                     if outcomes.setdefault(name, outcome := _outcome(result)) != outcome:
                         raise ActPRMError(f"it has two outcomes for {name!r}")
-        if not outcomes:
+        if set(outcomes.values()) <= {None}:
             raise ActPRMError("it holds no outcomes")
     return outcomes

@@ -23,7 +23,6 @@ from torchrl_actprm.data.formats.folding import Survey, ThreadFinder
 from torchrl_actprm.data.formats.message_rows import MessageRows
 from torchrl_actprm.data.formats.ordering import RowOrder
 from torchrl_actprm.data.formats.outcomes import reward_of, succeeded, with_reward
-from torchrl_actprm.data.formats.rows import RowFormat
 from torchrl_actprm.data.formats.schemas import read_tools
 from torchrl_actprm.data.formats.speakers import speaks
 from torchrl_actprm.data.formats.steps import StepRows, Steps
@@ -139,7 +138,8 @@ class LogReader:
         self.notes = +self.notes
         if self.problems and not self.formats:
             raise ActPRMError(self.problems[0])
-        self.check_names()
+        if self.formats or self.notes:
+            self.check_names()
         if not self.formats:
             whole = self._source if isinstance(self._source, sources.PathTypes) else "the source"
             raise ActPRMError("; ".join([f"{whole} holds no records", *self.remarks()]))
@@ -210,7 +210,7 @@ class LogReader:
         return OpenEpisodes(sizes)
 
     def _advice(self, name: str, read: Records, format: LogFormat, value: Any) -> str:
-        if not isinstance(format, ChatLog | RowFormat) or not isinstance(value, dict | list):
+        if not isinstance(format, ChatLog | MessageRows) or not isinstance(value, dict | list):
             return ""
         records = [value]
         if isinstance(self._source, sources.PathTypes | Sized):
@@ -237,7 +237,7 @@ class LogReader:
                     yield from self._whole(place, format, value, advise)
             strays += self.skipped - before
             if part is not None and isinstance(format, GroupedFormat):
-                with self._guard(place, advise=advise if isinstance(format, MessageRows) else str):
+                with self._guard(place, advise=advise):
                     self._open[spanning].of(place, format, part[0]).add(part[1])
                 if part[0] and isinstance(part[0], str):
                     names.add(hash((format.name, part[0])))

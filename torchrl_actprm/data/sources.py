@@ -24,7 +24,7 @@ from torchrl_actprm._errors import ActPRMError, at, require
 from torchrl_actprm.data.conversation import Episode
 from torchrl_actprm.data.formats.openhands import is_event
 from torchrl_actprm.data.formats.react import is_episode
-from torchrl_actprm.data.values import MOST_CHARACTERS, TOO_LARGE, Ragged, as_json, decode
+from torchrl_actprm.data.values import MOST_CHARACTERS, TOO_LARGE, Ragged, as_json, decode, listed
 
 Placed = Iterator[tuple[str, Any]]
 Parts = Iterator[tuple[str, Callable[[], Placed] | None]]
@@ -103,7 +103,9 @@ def _json_records(text: IO[str]) -> Placed:
     if streams:
         rest = ((number, _line_value(number, line)) for number, line in lines)
         known = zip((number for number, _ in head), values, strict=True)
-        yield from ((f"line {number}", value) for number, value in chain(known, rest))
+        records = ((f"line {number}", value) for number, value in chain(known, rest))
+        are_events = isinstance(values[0], dict) and is_event(values[0])
+        yield from _as_one(records) if are_events else records
         return
     text.seek(0)
     for number, value in enumerate(_values(text.read(), 1), 1):
@@ -216,7 +218,7 @@ def file_records(path: Path, count_columns: ColumnCount | None = None) -> Placed
         elif start.startswith(b"PK\x03\x04"):
             yield from _inspect_samples(file)
         elif "\0" in start.decode(encoding, "ignore"):
-            kind = "an SQLite database" if start.startswith(b"SQLite") else "a binary file"
+            kind = "an SQLite database" if start.startswith(b"SQLite") else "binary, with NUL bytes"
             raise ActPRMError(f"it is {kind}; export its messages as JSON or CSV")
         else:
             with io.TextIOWrapper(file, encoding=encoding) as text:
@@ -233,14 +235,20 @@ def _event_files(folder: Path) -> list[Path]:
     return []
 
 
+def _as_one(events: Placed) -> Placed:
+    """OpenHands' events as one list, which is wrong without any of them."""
+    whole = []
+    for where, event in events:
+        if isinstance(event, ActPRMError):
+            raise ActPRMError(f"{where}: {event}") from event
+        whole.append(event)
+    yield "", whole
+
+
 def _event_records(files: list[Path]) -> Placed:
-    events = []
     for file in files:
         with at(file.name):
-            events += [value for _, value in file_records(file)]
-            if events and isinstance(events[-1], ActPRMError):
-                raise events[-1]
-    yield "", events
+            yield from ((file.name, e) for _, value in file_records(file) for e in listed(value))
 
 
 def _object_records(source: Any) -> Placed:
@@ -273,7 +281,7 @@ def _dataset_records(name: str, split: str | None) -> Placed:
 
 def _folder_parts(folder: Path, count_columns: ColumnCount) -> Parts:
     if events := _event_files(folder / "events") or _event_files(folder):
-        yield str(folder), partial(_event_records, events)
+        yield str(folder), lambda: _as_one(_event_records(events))
         return
     for path in sorted(each for each in folder.iterdir() if not each.name.startswith(".")):
         if path.is_dir() and not path.is_symlink():

@@ -144,8 +144,10 @@ def _flags(records: list[Any]) -> Flags | None:
 
 def advice(refused: Any, records: list[Any]) -> str:
     """What to add to the refusal of a record, given the first records of its file."""
-    words: list[str] = []
-    for name, value in (_flags(records) or {}).items():
+    flags, words = _flags(records) or {}, list[str]()
+    if flags == {"messages": "messages"}:  # It was looked for there, so the fault is another.
+        return ""
+    for name, value in flags.items():
         flag = name if name == "agents" or value is True else f"{name}-column"
         if value:
             words += [f"--{flag}"] if value is True else [f"--{flag}", value]

@@ -18,6 +18,7 @@ _ENDS = ("finish_reason", "finishReason", "stop_reason", "stopReason", "done_rea
 _HOLDERS = ["choices.0", "candidates.0", "response_metadata", "kwargs.response_metadata"]
 _HOLDERS += ["data.response_metadata"]
 _REASONS = (*_ENDS, *(f"{h}.{end}" for h in _HOLDERS for end in _ENDS), "incomplete_details.reason")
+_TELLING = {"is_truncated", "status", *(path.partition(".")[0] for path in _REASONS)}
 _TOO_EARLY = re.compile(
     r"(model_)?length|max_(output_)?tokens|model_context_window_exceeded|content_filter(ed)?|"
     r"safety|recitation|prohibited_content|malformed_function_call|error|aborted"
@@ -26,7 +27,7 @@ _TOO_EARLY = re.compile(
 
 def is_cut_short(record: Any) -> bool:
     """Whether this message, or the reply that this response holds, ended before its time."""
-    if not isinstance(record, dict):
+    if not isinstance(record, dict) or _TELLING.isdisjoint(record):
         return False
     if record.get("is_truncated") is True or (
         "type" in record and record.get("status") == "incomplete"

@@ -17,7 +17,8 @@ class RowFormat(GroupedFormat):
 
     def flat(self, row: Record) -> Record:
         """The row with a column of its own for each nested field that the user named."""
-        named = self.file.options.named(row, *COLUMNS)
+        if not (named := self.file.options.named(row, *COLUMNS)):
+            return row
         paths = {getattr(self.file.columns, role): value for role, value in named.items()}
         inner = {path: value for path, value in paths.items() if find(row, path, ()) is None}
         return row | inner if inner else row
