@@ -54,7 +54,8 @@ def test_outcomes(fields, reward):
 def test_fields_that_were_not_used_are_named():
     marked = [SHORT[0], SHORT[1] | {"loss_mask": 0}]
     records = [{"messages": marked, "label": 3, "eval": {"passed": False}, "thread_id": 1}] * 2
-    for name in ("label", "eval.passed", "loss_mask", "thread_id"):
+    records[0]["summary"] = {"max_reward": 0}
+    for name in ("label", "summary.max_reward", "eval.passed", "loss_mask", "thread_id"):
         assert repr(name) in remarks(records)
     assert [e.reward for e in read_logs(records)] == [None, None]
     assert read_logs(records, columns=Columns(reward="eval.passed"))[0].reward == 0

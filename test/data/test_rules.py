@@ -279,6 +279,7 @@ STEPS = [{"act": "b", "result": "c"}, {"act": "d", "result": ""}]
         json.dumps({name: {"talk": turns("speaker", "text")} for name in "xy"}),
         lines([{"pairs": [{"user": "a", "bot": "b"}, {"user": "c", "bot": "d"}]}]),
         lines([{"goal": "a ", "steps": STEPS}]),
+        lines([{"goal": "a ", "run": {"actions": ["b", "d"], "observations": ["c"]}}]),
         lines({"chat": {"id": 1}, "m": message} for message in turns("by", "body")),
         table([[7, *m.values()] for m in turns("", " ")], ["call_no", "party", "msg"]),
     ],
@@ -315,6 +316,12 @@ def test_an_action_tag_and_a_reply_that_is_json():
     turn = read_logs([record], columns=Columns(action_tag="go"))[0].messages[1]
     assert (turn.thought, turn.content) == ("So <go>a</go>, or\nit is.", "<go>b</go>")
     assert trained([{"query": "?", "response": '["a", "b"]'}])[0] == [['["a", "b"]']]
+
+
+def test_no_list_of_episodes_is_dropped_for_another():
+    assert len(read_logs({"runs": [{"messages": SHORT}] * 2})) == 2
+    with pytest.raises(ActPRMError, match="under each of"):
+        read_logs({"train": [{"messages": SHORT}], "test": [{"messages": SHORT}]})
 
 
 def test_a_database_and_an_empty_column_are_named(tmp_path):

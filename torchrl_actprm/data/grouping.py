@@ -91,6 +91,8 @@ class Sorter:
         if not (keys := keys or [key for key in value if self._lists_episodes(value[key])]):
             by_id = len(value) > 1 and all(self._lists_episodes([each]) for each in value.values())
             return [{"id": key} | each for key, each in value.items()] if by_id else None
+        if len(keys) > 1 and keys[0] not in _WRAPPERS:
+            raise ActPRMError(f"it lists episodes under each of {keys[:5]}; keep one list a file")
         shared = {each: value[each] for each in _SHARED if each in value}
         if unread := sorted(value.keys() - {keys[0], *shared}):
             self._file.notes[f"lists have fields beside them that were not read: {unread}"] += 1

@@ -7,6 +7,7 @@ import json
 import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping
+from itertools import zip_longest
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
@@ -163,6 +164,14 @@ def first_of(record: Any, *paths: str) -> Any:
 def listed(value: Any) -> list[Any]:
     """A list as it is, nothing for ``None``, and any other value as the only item."""
     return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def as_rows(value: Any) -> Any:
+    """An object of lists, such as actions and their results, as a list of objects. Or the value."""
+    lists = value.values() if isinstance(value, dict) else ()
+    if len(lists) < 2 or not all(isinstance(each, list) for each in lists):
+        return value
+    return [dict(zip(value, row, strict=True)) for row in zip_longest(*lists)]
 
 
 def nested(record: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -10,7 +10,7 @@ from torchrl_actprm.data.formats.dialects import is_message
 from torchrl_actprm.data.formats.messages import ROLES
 from torchrl_actprm.data.formats.speakers import ROLE_NAMES, SPEAKERS, TEXT_NAMES
 from torchrl_actprm.data.formats.tables import SOUNDS_LATER
-from torchrl_actprm.data.values import embedded, first_of, nested
+from torchrl_actprm.data.values import as_rows, embedded, first_of, nested
 
 Flags = dict[str, Any]
 Fields = dict[str, list[Any]]  # The values that a list's items have at each path.
@@ -21,7 +21,7 @@ _NAMES = {
     "calls": ["tool_calls", "toolcalls", "calls", "function_calls", "tool_uses"],
     "observation": [*_SEEN.split(), "result", "feedback", "output"],
     "action": _ACTED.split(),
-    "thought": ["thought", "thoughts", "reasoning", "thinking", "rationale"],
+    "thought": ["thought", "reasoning", "thinking", "rationale"],
     "task": ["task", "goal", "instruction", "question", "query", "prompt", "problem", "objective"],
 }
 _KNOWN = ROLES | SPEAKERS
@@ -48,7 +48,7 @@ def _fields(items: list[Any]) -> Fields:
 
 def _named(fields: Fields, column: str, *taken: str | None) -> str | None:
     """The commonest path that has one of the column's likely names."""
-    names = _NAMES[column]
+    names = [name + plural for plural in ("", "s") for name in _NAMES[column]]
     last = {path: plain(path.rpartition(".")[2]) for path in fields if path not in taken}
     paths = [path for path, name in last.items() if name in names]
     paths = [p for p in paths if column != "text" or not isinstance(fields[p][0], dict)]
@@ -76,7 +76,9 @@ def _message_flags(fields: Fields) -> Flags | None:
     if None in roles.values() or "assistant" not in roles.values():
         known = [name for name, role in roles.items() if role == "assistant"]
         others = [name for name, role in roles.items() if role not in ("user", "tool")]
-        flags["agents"] = ",".join(known or others[-1:])
+        others = others[1:] if others == list(roles) else others  # A user speaks first.
+        guess = max(others, key=texts[role].count, default="")
+        flags |= {"agents": ",".join(known) or guess, "speakers": list(roles)}
     return flags | {"calls": _named(fields, "calls"), "thought": _named(fields, "thought")}
 
 
@@ -121,7 +123,12 @@ def _flags(records: list[Any]) -> Flags | None:
         return _flags(values)  # It holds the episodes by their ids.
     fields = _fields(records)
     lists = {
-        path: [item for value in map(embedded, values) if isinstance(value, list) for item in value]
+        path: [
+            item
+            for value in map(embedded, map(as_rows, values))
+            if isinstance(value, list)
+            for item in value
+        ]
         for path, values in fields.items()
     }
     if (flags := _message_flags(fields)) is None:
@@ -147,9 +154,11 @@ def advice(refused: Any, records: list[Any]) -> str:
     flags, words = _flags(records) or {}, list[str]()
     if flags == {"messages": "messages"}:  # It was looked for there, so the fault is another.
         return ""
+    speakers = flags.pop("speakers", None)
     for name, value in flags.items():
         flag = name if name == "agents" or value is True else f"{name}-column"
         if value:
             words += [f"--{flag}"] if value is True else [f"--{flag}", value]
     remedy = f"try {shlex.join(words)}" if words else "name its fields with --messages-column"
-    return f"its shape is {shape(refused)[:400]}; {remedy}"
+    choice = f"; its speakers are {speakers}, of which --agents picks yours" if speakers else ""
+    return f"its shape is {shape(refused)[:400]}{choice}; {remedy}"

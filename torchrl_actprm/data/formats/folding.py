@@ -92,17 +92,18 @@ class ThreadFinder:
         if not (hashes := list(_prefix_hashes(messages, start))):
             return next(self._numbers), request
         *history, whole = hashes
+        call = hash((scope, whole))
         if thread is not None:
             request = replace(request, continues=True)
-        elif (scope and (thread := self._seen.get(hash((scope, whole)))) is not None) or (
-            thread := _take(self._unclaimed, whole)
-        ) is not None:  # Two layers logged the same call, or a later call came first.
-            return self._seen.setdefault(hash((scope, whole)), thread) if scope else thread, request
+        elif call in self._seen:  # Two layers logged the same call.
+            return self._seen[call], request
+        elif (thread := _take(self._unclaimed, whole)) is not None:  # A later call came first.
+            self._seen |= {call: thread} if scope else {}
+            return thread, request
         else:
             thread = self._extended(history)
         self._ends.setdefault(whole, []).append(thread)
-        if scope:
-            self._seen[hash((scope, whole))] = thread
+        self._seen |= {call: thread} if scope else {}
         self._latest |= dict.fromkeys(filter(None, (scope, request.reply_id)), (thread, whole))
         family = hash(scope) if scope else _identity(messages[0])
         if (first := self.survey.first_thread.setdefault(family, thread)) != thread:

@@ -18,6 +18,7 @@ from torchrl_actprm.data.formats.findings import Findings
 from torchrl_actprm.data.formats.replies import replies_in
 from torchrl_actprm.data.values import (
     Record,
+    as_rows,
     embedded,
     expect,
     first_of,
@@ -123,7 +124,7 @@ def _lists_messages(value: Any, *, is_reply: bool) -> bool:
 def _take_columns(record: Record, paths: list[str], found: Findings) -> list[Any]:
     messages: list[Any] = []
     for number, path in enumerate(paths, 1):
-        value = value_at(record, path)
+        value = as_rows(value_at(record, path))
         if _lists_messages(value, is_reply=1 < number == len(paths)):
             messages = _mapped(listed(embedded(value)), messages, found)
         elif text := cell_text(value):

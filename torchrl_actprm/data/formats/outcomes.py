@@ -79,10 +79,10 @@ def with_reward(fields: Record, reward: float) -> Record:
 def _outcome_fields(record: Record) -> Iterator[tuple[str, str, Any]]:
     """The path, the name and the value of whatever may be an outcome, outermost first."""
     for path, value in nested({k: v for k, v in record.items() if k != "reward"}):
-        *holders, name = map(plain, path.split("."))
+        name = plain(path.rpartition(".")[2])
         is_holder = name in _HOLDERS and isinstance(embedded(value), dict)
         is_outcome = looks_like_outcome(name) and value not in (None, "", [], {})
-        if is_outcome and not is_holder and _HOLDERS.issuperset(holders):
+        if is_outcome and not is_holder:
             yield path, name, value
 
 
@@ -106,7 +106,8 @@ def with_outcome(record: Record, found: Findings) -> Record:
         for path, name, value in fields:
             # A label of 0 or 1 may as well name a class.
             is_class = name == "label" and ("." in path or str(value).lower() not in TRUTHS)
-            if reward is None and name == wanted and not is_class:
+            is_held = _HOLDERS.issuperset(map(plain, path.split(".")[:-1]))
+            if reward is None and name == wanted and is_held and not is_class:
                 reward = number_of(value)
                 found.rewrites[f"episodes took their outcome from {path!r}"] += reward is not None
     worded = verdict_in_words(record)
