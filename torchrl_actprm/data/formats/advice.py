@@ -71,7 +71,7 @@ def _message_flags(fields: Fields) -> Flags | None:
     ):
         return None
     longest = max(texts, key=lambda path: (path != role, sum(map(len, texts[path]))))
-    flags = {"role": role, "text": _named(fields, "text", role) or longest}
+    flags: Flags = {"role": role, "text": _named(fields, "text", role) or longest}
     roles = {name: _KNOWN.get(plain(name)) for name in texts[role]}
     if None in roles.values() or "assistant" not in roles.values():
         known = [name for name, role in roles.items() if role == "assistant"]
