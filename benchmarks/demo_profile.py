@@ -1,4 +1,4 @@
-"""Run ``actprm demo``, and say how much of its time lies outside the model, start-up included.
+"""Run ``actprm demo babyai``, and say how much of all its time lies outside the model.
 
 Inside are the transformer's passes, forward and backward, and turning logits into log-probs.
 Further arguments go to the demo.
@@ -44,7 +44,7 @@ def main() -> None:
     ]:
         setattr(owner, attribute, timed(name, getattr(owner, attribute)))
     try:
-        cli.main(["demo", *sys.argv[1:]])
+        cli.main(["demo", "babyai", *sys.argv[1:]])
     finally:
         total = time.perf_counter() - start
         for name, spent in [*seconds.items(), ("outside the model", total - seconds.total())]:

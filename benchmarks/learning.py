@@ -1,54 +1,31 @@
-"""Run a world's recipe, from the expert's logs to the test tasks. Run it again to resume.
+"""Record a world's expert, run the world's recipe, and test each named stage's model.
 
-A recipe is a TOML file in recipes/, and docs/recipes.md describes it.
+Run it from the repository's root, and again to resume. worlds.toml lists the worlds.
 """
 
 import argparse
-import contextlib
-import io
 import json
-import sys
 import tarfile
 import tempfile
-import time
 import tomllib
-from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from torchrl_actprm import cli
-from torchrl_actprm.data import read_logs
-from torchrl_actprm.data.worked_examples import BUILT_IN
+import torch
+
+from torchrl_actprm.data import Context, read_logs, write_logs
+from torchrl_actprm.envs import make_env
+from torchrl_actprm.lm import LanguageModel
+from torchrl_actprm.modules import Agent
+from torchrl_actprm.trainers import Recipe, Run, collect_logs, evaluate, run_recipe
 
 Table = dict[str, Any]
-RECIPES = Path(__file__).parent / "recipes"
+HERE = Path(__file__).parent
+WORLDS = tomllib.loads((HERE / "worlds.toml").read_text(encoding="utf-8"))
 _VALIDATION_GAMES = 20
-_TINY = {"updates": 1, "episodes": 3, "max_turns": 2, "num_thoughts": 2, "thought_tokens": 2}
-_TINY |= {"steps_per_update": 2, "turns_per_update": 4, "num_envs": 1, "teacher_steps": 2}
-_TINY |= {"eval_steps": 1, "eval_episodes": 1, "env_episodes": 1, "max_episodes": 3}
-
-
-def _flags(table: Table) -> Iterator[str]:
-    for name, value in table.items():
-        flag = name.replace("_", "-")
-        if isinstance(value, bool):
-            yield f"--{flag}" if value else f"--no-{flag}"
-        else:
-            yield f"--{flag}={value}"
-
-
-def _actprm(words: list[str]) -> str:
-    """What the command prints."""
-    print(f"$ actprm {' '.join(words)}", file=sys.stderr)
-    with contextlib.redirect_stdout(printed := io.StringIO()):
-        try:
-            cli.main(words)
-        except SystemExit as ended:
-            if ended.code:
-                raise
-    print(printed.getvalue(), file=sys.stderr)
-    return printed.getvalue()
+_TINY = {"updates": 1, "num_thoughts": 2, "steps_per_update": 2, "turns_per_update": 4}
+_TINY |= {"num_envs": 1, "teacher_steps": 2, "eval_steps": 1}
 
 
 def unpack_games(archive: Path, folder: Path) -> None:
@@ -64,92 +41,80 @@ def unpack_games(archive: Path, folder: Path) -> None:
         root.rename(folder)
 
 
-class RecipeRun:
-    """Runs each command once, and keeps what it printed in a file of the command's name."""
+def load_recipe(options: argparse.Namespace, env: str, test: Table) -> Recipe:
+    recipe = Recipe.from_file(options.recipe or HERE / "recipes" / f"{options.name}.toml")
+    if any(stage.kind == "rl" for stage in recipe.stages):
+        recipe = recipe.replace(env=env, env_episodes=2, env_max_turns=test.get("max_turns"))
+    stages = list(recipe.stages)
+    for index, stage in enumerate(stages):
+        own = stage.options()
+        changes = _TINY | ({"max_turns": 2} if stage.kind == "rl" else {}) if options.tiny else {}
+        if options.teacher is not None and own.get("teacher") is not None:
+            changes["teacher"] = options.teacher
+        stages[index] = stage.replace(**{k: v for k, v in changes.items() if k in own})
+    return recipe.with_stages(stages, **({"thought_tokens": 2} if options.tiny else {}))
 
-    def __init__(self, recipe: Table, options: argparse.Namespace) -> None:
-        self.recipe, self.options, self.out = recipe, options, options.out
-        self.env = options.env or recipe["env"]
-        self.out.mkdir(parents=True, exist_ok=True)
-        if self.env == "alfworld":
-            if not (games := self.out / "games").is_dir():
-                unpack_games(options.games, games)
-            self.env = f"alfworld:{games}"
-        self.env += recipe.get("env_options", "") + ",parallel=none" * options.tiny
 
-    def _once(self, name: str, words: list[str], flags: Table) -> Table:
-        if self.options.tiny:
-            kept = ("max_turns",) if words[0] == "collect" else ()  # The expert must still win.
-            flags = flags | {
-                k: min(v, flags[k]) for k, v in _TINY.items() if k in flags.keys() - kept
-            }
-        words, path = [*words, *_flags(flags)], self.out / f"{name}.json"
-        if not path.is_file():
-            start = time.monotonic()
-            record = {"command": words, "printed": _actprm(words)}
-            record["seconds"] = time.monotonic() - start
-            (partial := path.with_suffix(".partial")).write_text(json.dumps(record))
-            partial.replace(path)
-        if (record := json.loads(path.read_text()))["command"] != words:
-            raise SystemExit(f"{path} is of another command than the recipe's; give a new --out")
-        return record
+def seconds_to_reach(run: Run) -> dict[str, float]:
+    """The time that each named stage took, with that of the stages which it builds on."""
+    reached, trained, labelled, total = {"initial": 0.0}, 0.0, 0.0, 0.0
+    for stage, summary in zip(run.recipe().stages, run.record["stages"], strict=True):
+        if stage.kind == "relabel":
+            labelled = summary["seconds"]
+            continue
+        total = reached.get(stage.start, total) + summary["seconds"] - trained
+        if stage.kind == "sft" and stage.think:
+            total, labelled = total + labelled, 0.0
+        reached[stage.name], trained = total, summary["seconds"]
+    return reached
 
-    def _model(self, stage: str | None) -> Table:
-        if stage is not None:
-            return {"from": self.out / stage / "final"}
-        return {"model": self.options.model} | self.recipe["context"]
 
-    def collect(self) -> float:
-        flags = self.recipe["collect"] | {"out": self.out / "logs.jsonl", "overwrite": True}
-        return self._once("collect", ["collect", self.env], flags)["seconds"]
+def play(agent: Agent, env: str, test: Table, transcripts: Path) -> Table:
+    rows = min(32, test["max_episodes"])
+    result = evaluate(make_env(env, num_envs=rows, **test), agent, progress=True)
+    write_logs(result.transcripts, transcripts, overwrite=True)
+    thoughts = [m.thought for e in result.transcripts for m in e.messages if m.thought]
+    names = ("success_rate", "ci95", "episodes", "faults", "thought_true", "goals")
+    return {name: getattr(result, name) for name in names} | {
+        "thought_words": fmean(len(text.split()) for text in thoughts) if thoughts else None,
+        "thoughts_distinct": len(set(thoughts)) / len(thoughts) if thoughts else None,
+    }
 
-    def train(self, name: str) -> float:
-        """The seconds that the stage took, with those of the stages that it builds on."""
-        flags = dict(self.recipe["stages"][name])
-        command, start, logs = (
-            flags.pop("command"),
-            flags.pop("from", None),
-            flags.pop("logs", None),
-        )
-        earlier = [self.train(stage) for stage in (start, logs) if stage is not None]
-        seconds = max(earlier) if earlier else self.collect()
-        if flags.get("examples", "generic") not in BUILT_IN:
-            flags["examples"] = self.options.recipe.parent / flags["examples"]
-        if "teacher" in flags and self.options.teacher is not None:
-            flags["teacher"] = self.options.teacher
-        source = self.env if command == "rl" else str(self.out / f"{logs or 'logs'}.jsonl")
-        out = self.out / (f"{name}.jsonl" if command == "relabel" else name)
-        flags = self._model(start) | flags | {"out": out, "resume": True}
-        return seconds + self._once(name, [command, source], flags)["seconds"]
 
-    def test(self, stage: str | None) -> Table:
-        name = f"{stage or 'untrained'}.{self.options.split}"
-        transcripts = self.out / f"{name}.jsonl"
-        flags = self._model(stage) | self.recipe["test"] | {"split": self.options.split}
-        flags |= {"think": False} if stage is None else {}
-        episodes = 1 if self.options.tiny else self.options.episodes
-        flags |= {} if episodes is None else {"episodes": episodes}
-        flags |= {"transcripts": transcripts, "overwrite": True, "json": True}
-        record = self._once(name, ["eval", self.recipe.get("test_env", self.env)], flags)
-        result = json.loads(record["printed"])
-        thoughts = [m.thought for e in read_logs(transcripts) for m in e.messages if m.thought]
-        names = ("success_rate", "ci95", "episodes", "faults", "thought_true", "goals")
-        return {name: result[name] for name in names} | {
-            "thought_words": fmean(len(t.split()) for t in thoughts) if thoughts else None,
-            "thoughts_distinct": len(set(thoughts)) / len(thoughts) if thoughts else None,
-            "test_seconds": record["seconds"],
-        }
+def measure(options: argparse.Namespace) -> Table:
+    world, out = WORLDS[options.name], options.out
+    out.mkdir(parents=True, exist_ok=True)
+    if "{games}" in world["env"] and not (out / "games").is_dir():
+        unpack_games(options.games, out / "games")
+    suffix = ",parallel=none" if options.tiny else ""
+    env = world["env"].format(games=out / "games") + suffix
+    test_env = world["test_env"] + suffix if "test_env" in world else env
+    collect, test = {"num_envs": 16} | world["collect"], world["test"] | {"split": options.split}
+    if options.tiny:
+        collect |= {"max_episodes": 3, "num_envs": 1}
+        test |= {"max_episodes": 1, "max_turns": 2}
+    test["max_episodes"] = options.episodes or test["max_episodes"]
 
-    def figures(self, stages: list[str]) -> Table:
-        found = {}
-        for name in stages:
-            if name == "untrained":
-                found[name] = self.test(None) | {"seconds": 0.0}
-                continue
-            seconds = self.train(name)
-            if self.recipe["stages"][name]["command"] != "relabel":
-                found[name] = self.test(name) | {"seconds": seconds}
-        return found
+    recipe = load_recipe(options, env, test)
+    if not (logs := out / "logs.jsonl").is_file():
+        write_logs(collect_logs(make_env(env, **collect), progress=True), logs)
+    context = Context(**recipe.context)
+    torch.manual_seed(recipe.options()["seed"])
+    lm = LanguageModel.from_pretrained(options.model, context=context)
+    run = run_recipe(lm, read_logs(logs), out / "run", recipe=recipe, resume=True, progress=True)
+
+    figures = {}
+    for name, seconds in seconds_to_reach(run).items():
+        model = options.model if name == "initial" else run.folder / f"stage-{name}"
+        label = "untrained" if name == "initial" else name
+        if not (path := out / f"{label}.{options.split}.json").is_file():
+            think = name != "initial" and Run(model).settings().options().get("think", True)
+            lm = LanguageModel.from_pretrained(model, context=context)
+            agent = Agent(lm, think=think, temperature=0.7)
+            found = play(agent, test_env, test, path.with_suffix(".jsonl"))
+            path.write_text(json.dumps(found | {"seconds": seconds}))
+        figures[label] = json.loads(path.read_text())
+    return figures
 
 
 def _print(stages: Table) -> None:
@@ -170,35 +135,24 @@ def _print(stages: Table) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = sorted(path.stem for path in RECIPES.glob("*.toml"))
     add = parser.add_argument
-    add("name", help=f"{', '.join(names)}, or a recipe's file")
+    add("name", choices=list(WORLDS))
+    add("--recipe", type=Path, help="a file of your own, in place of recipes/NAME.toml")
     add("--out", type=Path, help="by default, runs/learning/NAME")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--teacher", help="in place of the recipe's")
-    add("--env", help="in place of the recipe's")
     add("--games", type=Path, default=Path("../shared/data/alfworld_games.tar.xz"))
-    add("--stages", nargs="+", help="run only these, and those that they build on")
     add("--split", choices=["validation", "test"], default="test", help="tune on validation")
-    add("--episodes", type=int, help="tasks that each stage plays, in place of the recipe's")
+    add("--episodes", type=int, help="tasks that each stage plays, in place of the world's")
     add("--tiny", action="store_true", help="shrink every budget, to check that it runs")
     add("--json", action="store_true")
     options = parser.parse_args(arguments)
-    options.recipe = (
-        RECIPES / f"{options.name}.toml" if options.name in names else Path(options.name)
-    )
-    if not options.recipe.is_file():
-        parser.error(f"there is no recipe {options.name}; use a file, or {', '.join(names)}")
-    recipe = tomllib.loads(options.recipe.read_text(encoding="utf-8"))
-    options.out = options.out or Path("runs/learning", options.recipe.stem)
-    stages = ["untrained", *recipe["stages"]]
-    if unknown := set(options.stages or ()) - set(stages):
-        parser.error(f"the recipe has no stage {min(unknown)}; it has {', '.join(stages)}")
-    if (options.env or recipe["env"]) == "alfworld" and not options.games.is_file():
+    options.out = options.out or Path("runs/learning", options.name)
+    if options.name == "alfworld" and not options.games.is_file():
         parser.error(f"there is no {options.games}; name ALFWorld's archive with --games")
-    figures = RecipeRun(recipe, options).figures(options.stages or stages)
+    figures = measure(options)
     if options.json:
-        print(json.dumps({"name": options.recipe.stem, "split": options.split, "stages": figures}))
+        print(json.dumps({"name": options.name, "split": options.split, "stages": figures}))
     else:
         _print(figures)
 

@@ -15,13 +15,13 @@ from torchrl_actprm.data.scores import ScoredStep, action_kind, best_explained
 from torchrl_actprm.envs import make_env
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import ActionLikelihood, JointLikelihood, ModelTeacher
-from torchrl_actprm.trainers import ActPRMSettings, collect_logs
+from torchrl_actprm.trainers import Recipe, collect_logs
 
 ROWS = 8
 
 
 def main() -> None:
-    preset = ActPRMSettings.from_preset("taught")
+    preset = Recipe.from_preset("taught").stages[0]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("env")
     parser.add_argument("examples")
@@ -39,7 +39,7 @@ def main() -> None:
     steps = random.Random(0).sample(logged, arguments.steps)
     context = Context(history=0, thought_tokens=arguments.thought_tokens, action_tokens=8)
     lm = LanguageModel.from_pretrained(arguments.teacher, context=context, frozen=True)
-    examples, count = read_examples(arguments.examples), preset.num_thoughts
+    examples, count = read_examples(arguments.examples), preset.weighting.num_thoughts
     teacher = ModelTeacher(
         lm, num_thoughts=count, examples=examples, temperature=preset.temperature
     )
@@ -66,7 +66,7 @@ def main() -> None:
     print(f"Steps with a true proposal: {fmean(map(any, verdicts)):.0%}")
     for name, picked in picks.items():
         scored, true = zip(*picked, strict=True)
-        kept = [true[index] for index in best_explained(scored, preset.keep)]
+        kept = [true[index] for index in best_explained(scored, preset.weighting.keep)]
         print(
             f"True picks by {name}: {fmean(true):.0%} of all steps, {fmean(kept):.0%} of those kept"
         )

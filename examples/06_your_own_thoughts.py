@@ -1,4 +1,4 @@
-"""A proposer and a thought reward of your own, in the usual training run.
+"""A proposer and a thought reward of your own, in a recipe that labels and then clones.
 
     python examples/06_your_own_thoughts.py [MODEL] [UPDATES]
 
@@ -16,7 +16,7 @@ from torchrl_actprm.data import Context, Conversation, Message, Thought
 from torchrl_actprm.envs import make_env
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import Proposer, ThoughtReward
-from torchrl_actprm.trainers import ActPRMSettings, collect_logs, train_actprm
+from torchrl_actprm.trainers import Recipe, RelabelSettings, SFTSettings, collect_logs, run_recipe
 
 MODEL = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 UPDATES = int(sys.argv[2]) if len(sys.argv) > 2 else 20
@@ -64,20 +64,17 @@ class Linked(ThoughtReward):
 
 logs = collect_logs(make_env("lookup", num_envs=8, max_episodes=5 * UPDATES + 15))
 lm = LanguageModel.from_pretrained(MODEL, context=Context(thought_tokens=96, action_tokens=16))
-settings = ActPRMSettings(
-    keep=0.4,
-    weighting="top-k",
+recipe = Recipe(
+    [RelabelSettings(keep=0.4), SFTSettings(steps_per_update=8, learning_rate=5e-4)],
     updates=UPDATES,
-    steps_per_update=8,
-    learning_rate=5e-4,
     env="lookup",
     env_episodes=8,
 )
-run = train_actprm(
+run = run_recipe(
     lm,
     logs,
     "runs/own-thoughts",
-    settings=settings,
+    recipe=recipe,
     proposer=Quoter(num_thoughts=64),
     reward=Linked(),
     progress=True,

@@ -10,15 +10,7 @@ import torch
 import tiny
 import toy
 from torchrl_actprm.lm import LanguageModel
-from torchrl_actprm.trainers import (
-    ActPRMSettings,
-    RLSettings,
-    Run,
-    SFTSettings,
-    train_actprm,
-    train_rl,
-    train_sft,
-)
+from torchrl_actprm.trainers import ActPRMSettings, Recipe, RLSettings, Run, SFTSettings, run_recipe
 
 LOGS = [
     tiny.episode(name, turns, calls=True)
@@ -40,19 +32,28 @@ def model(lora=2):
     )
 
 
-def train(kind, out, *, lm=None, data=None, resume=False, **changes):
-    lm = model() if lm is None else lm
+def recipe(kind, **changes):
+    """One stage of this kind, the preset ``taught``, or ``curriculum``: hindsight, then state."""
     if kind == "rl":
         sizes = {"turns_per_update": 4, "minibatch_size": 2, "eval_episodes": 2, "max_turns": 5}
-        settings = RLSettings(**_COMMON | sizes | changes)
-        return train_rl(lm, toy.maker(data or Corridor), out, settings=settings, resume=resume)
+        return Recipe([RLSettings(**_COMMON | sizes | changes)])
     if kind == "sft":
-        settings = SFTSettings(**_COMMON | _ON_LOGS | changes)
-        return train_sft(lm, data or LOGS, out, settings=settings, resume=resume)
-    settings = ActPRMSettings(
-        **_COMMON | _ON_LOGS | {"num_thoughts": 2, "examples": "generic"} | changes
+        return Recipe([SFTSettings(**_COMMON | _ON_LOGS | changes)])
+    options = _COMMON | _ON_LOGS | {"num_thoughts": 2} | changes
+    if kind == "taught":
+        return Recipe.from_preset("taught", **options)
+    if kind == "curriculum":
+        stages = [ActPRMSettings(updates=2), ActPRMSettings(proposal="state", keep_optimizer=True)]
+        return Recipe(stages, **options)
+    return Recipe([ActPRMSettings(**options)])
+
+
+def train(kind, out, *, lm=None, data=None, resume=False, parts=None, **changes):
+    logs, env = ((), toy.maker(data or Corridor)) if kind == "rl" else (data or LOGS, None)
+    stages = kind if isinstance(kind, Recipe) else recipe(kind, **changes)
+    return run_recipe(
+        lm or model(), logs, out, recipe=stages, env=env, resume=resume, **parts or {}
     )
-    return train_actprm(lm, data or LOGS, out, settings=settings, resume=resume)
 
 
 @contextmanager

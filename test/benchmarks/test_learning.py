@@ -21,6 +21,7 @@ GAME = ["cloning", "train", "distilled", "rl"]
 def benchmark(monkeypatch, tmp_path, capfd):
     monkeypatch.syspath_prepend(BENCHMARKS)
     monkeypatch.chdir(tmp_path)
+    Path("benchmarks").symlink_to(BENCHMARKS)
 
     def run(script, line):
         importlib.import_module(script).main(line.split())
@@ -59,14 +60,12 @@ def test_a_recipe_runs_through_and_does_no_work_twice(name, needs, stages, bench
     out = Path("runs/learning", name)
     for stage, row in figures.items():
         played = read_logs(out / f"{stage}.test.jsonl")
-        assert row["success_rate"] == sum(e.reward == 1 for e in played) / len(played)
+        assert row["success_rate"] == sum(bool(e.success) for e in played) / len(played)
         assert row["ci95"][0] <= row["success_rate"] <= row["ci95"][1]
-    assert [Run(out / stage).record["updates"] for stage in stages] == [1] * len(stages)
+    assert Run(out / "run").record["updates"] == len(stages)
     assert figures["cloning"]["thought_words"] is None
     assert json.loads(benchmark("learning", f"{line} --json"))["stages"] == figures  # Seconds too.
     assert len(benchmark("learning", line).splitlines()) == len(stages) + 2
-    with pytest.raises(SystemExit, match="another command"):
-        benchmark("learning", f"{line} --model other")
 
 
 def test_the_chart_has_a_bar_and_an_interval_for_each_stage(benchmark):

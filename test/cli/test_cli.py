@@ -1,9 +1,12 @@
 """The commands and the example, as a user runs them."""
 
+import io
 import json
+import re
 import runpy
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +15,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 
 import tiny
+from torchrl_actprm.cli import main
 from torchrl_actprm.data import read_logs
 from torchrl_actprm.lm import LanguageModel, Span
 from torchrl_actprm.modules import Critic
@@ -67,15 +71,13 @@ def test_flags_go_on_top_of_a_preset_and_zero_is_a_value(actprm, model_folder):
     actprm(
         f"{common} --model {model_folder} --out a --preset nobandit --gamma 0 --no-keep-thoughts"
     )
-    settings = Run("a").settings()
-    assert (settings.mode, settings.rule, settings.gamma, settings.view) == (
-        "rollouts",
-        "raw",
-        0,
-        "hindsight",
-    )
+    wanted = {"mode": "rollouts", "weighting": "raw", "gamma": 0, "view": "hindsight"}
+    assert Run("a").settings().options().items() >= wanted.items()
     actprm(f"{common} --from a --out b --preset bandit --learning-rate 0")
-    assert (Run("b").settings().mode, Run("b").settings().frozen_hindsight) == ("bandit", False)
+    assert (
+        Run("b").settings().options().items()
+        >= {"mode": "bandit", "frozen_hindsight": False}.items()
+    )
     assert Run("b").record["model"]["context"]["keep_thoughts"] is False
     first, second = (
         LanguageModel.from_pretrained(f"{run}/final").trainable_parameters() for run in "ab"
@@ -95,7 +97,7 @@ def test_rl_goes_on_from_a_run_as_that_run_acted(actprm, model_folder):
     torch.nn.init.constant_(critic.head.bias, 3)
     critic.save("a/best")
     actprm(f"rl {ENV} --from a --out b {small} --estimator vtrace --gamma 0")
-    assert (Run("b").settings().think, Run("b").settings().gamma) == (False, 0)
+    assert (Run("b").settings().acting.think, Run("b").settings().gamma) == (False, 0)
     assert Run("b").metrics()["train/value"][0] == (1, 3)
     actprm(
         f"rl babyai:GoToLocal --from a --out c {small} --think"
@@ -120,8 +122,8 @@ def test_the_expert_and_random_moves(actprm):
     [
         ("train absent.jsonl --out run", "absent.jsonl: cannot read it"),
         ("train logs.jsonl --out used", "exists already"),
-        ("train logs.jsonl --out run --gamma 2", "gamma must be between 0 and 1"),
-        ("train logs.jsonl --out run --temperature nan", "temperature must be at least 0"),
+        ("train logs.jsonl --out run --mode rollouts --gamma 2", "gamma must be at most 1"),
+        ("train logs.jsonl --out run --temperature nan", "temperature must be a finite number"),
         ("train logs.jsonl --out run --examples absent", "absent: cannot read it"),
         ("train logs.jsonl --out run --model used", "cannot load"),
         ("train logs.jsonl --out run --model m --from used", "not both"),
@@ -131,12 +133,13 @@ def test_the_expert_and_random_moves(actprm):
         ("train logs.jsonl --out run --model MODEL --max-tokens 50", "raise max_tokens"),
         ("train logs.jsonl --out run --model MODEL --max-tokens 5000", "between 1 and 4096"),
         ("train failed.jsonl --out run", "--all-episodes"),
+        ("train logs.jsonl --out run --keep 0.99", "keep has no effect without a relabel stage"),
         ("train logs.jsonl --out run --gama 2", "--gamma"),
         (f"rl {ENV} --out used", "exists already"),
         (f"rl {ENV} --out run --max-turns 0", "max_turns must be at least 1, not 0"),
         (f"rl {ENV} --out run --asynchronous", "workers"),
         (f"rl {ENV} --out run --model MODEL --max-tokens 50", "raise max_tokens"),
-        ("compare logs.jsonl --out run --arms base,best", "an arm must be one of"),
+        ("compare logs.jsonl --out run --arms base,best", "arms must be 'base'"),
         ("compare logs.jsonl --out run --learning-rates 1e-3;2", "like 1e-4,3e-4"),
         ("compare logs.jsonl --out run --model MODEL --max-episodes 2", "need 3 tasks"),
         ("compare logs.jsonl --out run --test-share 0", "nothing to test on"),
@@ -185,12 +188,36 @@ def test_a_mistake_gets_one_line_and_status_2_and_leaves_nothing(actprm, model_f
     assert files() == before
 
 
-def test_the_demo(actprm, model_folder):
-    out = actprm(f"demo --model {model_folder} --updates 1 --episodes 1")
-    assert all(part in out for part in ("thinks", "before, choosing", "generating freely"))
-    assert Run("runs/demo").record["finished"]
+def test_the_babyai_demo(actprm, model_folder):
+    out = actprm(f"demo babyai --model {model_folder} --updates 1 --episodes 1")
+    assert all(part in out for part in ("The agent thinks", "The thinking agent won"))
+    assert Run("runs/demo/actprm/seed-0").record["finished"]
     assert 'class="grid"' in Path("runs/demo/report.html").read_text()
-    assert read_logs("runs/demo/relabelled.jsonl")[0].messages[3].thought is not None
+    assert "every worked example" not in actprm.err
+
+
+def test_main_prints_to_any_stream():
+    for words, text in [
+        (["--version"], "0.3.0"),
+        (["--help"], "Commands"),
+        (["sft", "--help"], "--out"),
+    ]:
+        with redirect_stdout(printed := io.StringIO()), pytest.raises(SystemExit) as ended:
+            main(words)
+        assert (ended.value.code, text in printed.getvalue()) == (0, True)
+
+
+def test_help_shows_a_few_flags_first_and_the_rest_in_groups(actprm):
+    sections = dict(
+        re.findall(r"^(\w[\w ]*):\n((?:  .*\n)+)", actprm("train --help"), re.MULTILINE)
+    )
+    flags = {
+        title: re.findall(r"^  (--[\w-]+)", text, re.MULTILINE) for title, text in sections.items()
+    }
+    assert list(flags)[:2] == ["Arguments", "Main options"]
+    assert flags["Main options"][:2] == ["--out", "--model"]
+    assert len(flags["Main options"]) <= 12
+    assert "--keep" in flags["Labelling"]
 
 
 def test_help_does_not_wait_for_torch():

@@ -41,8 +41,8 @@ def test_flags_go_on_top_of_a_file_and_a_run_is_its_own_file(actprm, model_folde
     Path(name).write_text(text.replace("MODEL", model_folder))
     actprm(f"train logs.jsonl --config {name} --out a --gamma 0 --seed 3")
     first = Run("a")
-    settings = first.settings()
-    assert (settings.mode, settings.gamma, settings.learning_rate) == ("rollouts", 0, 0.01)
+    wanted = {"mode": "rollouts", "gamma": 0, "learning_rate": 0.01}
+    assert first.settings().options().items() >= wanted.items()
     assert (first.record["model"]["lora_rank"], first.record["data"]["train_episodes"]) == (2, 2)
     actprm("train logs.jsonl --config a --out b")
     small_runs.assert_same_runs(Run("b"), first)
@@ -84,9 +84,9 @@ def test_the_commands_resume_with_their_flags_or_without(actprm, model_folder, l
         ("a.toml", "calls_only = 'no'", "calls_only cannot be 'no'"),
         ("a.toml", "lora_rank = -1", "lora_rank must be at least 0"),
         ("a.toml", "thought_tokens = 0", "thought_tokens must be at least 1"),
-        ("a.toml", "mode = 'bandits'", "mode cannot be 'bandits'"),
-        ("a.toml", "temperature = nan", "temperature must be at least 0"),
-        ("a.toml", "ray = 'local'", "ray needs workers"),
+        ("a.toml", "mode = 'bandits'", "mode must be one of"),
+        ("a.toml", "temperature = nan", "temperature must be a finite"),
+        ("a.toml", "ray = 'local'", "ray has no effect unless workers"),
         ("a.toml", "max_turns = 1\nmax-turns = 2", "max_turns is set twice"),
         ("a.toml", "updates: 1", "a.toml: cannot read it"),
         ("a.yaml", "updates: 1\nupdates: 2", "updates is set twice"),
@@ -94,6 +94,9 @@ def test_the_commands_resume_with_their_flags_or_without(actprm, model_folder, l
         ("a.yaml", "model: !!python/object/apply:os.getcwd []", "a.yaml: cannot read it"),
         ("a.toml", "", "keys with values"),
         ("a.ini", "", "must end in .toml"),
+        ("a.toml", "[[stages]]\nstage = 'sfft'", "stage 1: stage must be one of"),
+        ("a.toml", "[[stages]]\nstage = 'sft'\nkeep = 1", "stage 1: there is no setting 'keep'"),
+        ("a.toml", "gamma = 1\n[[stages]]\nstage = 'actprm'", "gamma has no effect unless"),
     ],
 )
 def test_a_bad_file_is_refused_before_any_model_loads(actprm, monkeypatch, name, text, cause):
@@ -104,6 +107,22 @@ def test_a_bad_file_is_refused_before_any_model_loads(actprm, monkeypatch, name,
     Path(name).write_text(text)
     assert cause in actprm(f"train logs.jsonl --out run --config {name}", status=2).splitlines()[-1]
     assert not Path("run").exists()
+
+
+@pytest.mark.usefixtures("logs")
+def test_a_file_can_hold_a_recipe_and_the_model(actprm, model_folder):
+    stages = (
+        "[[stages]]\nstage = 'sft'\nupdates = 1\n[[stages]]\nstage = 'actprm'\nnum-thoughts = 2"
+    )
+    top = f"model = '{model_folder}'\nhistory = 0\nthought_tokens = 2\nsteps_per_update = 2\n"
+    Path("mine.toml").write_text(f"{top}updates = 2\n{stages}")
+    assert "Stage sft ended at update 1" in actprm(
+        "train logs.jsonl --config mine.toml --out a --seed 3"
+    )
+    run = Run("a")
+    assert [(stage.seed, stage.steps_per_update) for stage in run.recipe().stages] == [(3, 2)] * 2
+    assert (run.record["updates"], run.record["model"]["context"]["history"]) == (2, 0)
+    assert "use train" in actprm("sft logs.jsonl --config mine.toml --out b", status=2)
 
 
 def test_tensorboard_gets_what_the_files_get(tmp_path):
@@ -125,7 +144,7 @@ def test_wandb_goes_on_with_one_run_after_a_resume(tmp_path, monkeypatch):
             experiment=SimpleNamespace(finish=lambda: finished.append(id)),
         )
 
-    monkeypatch.setattr("torchrl_actprm.settings.require", lambda extra: None)
+    monkeypatch.setattr("torchrl_actprm.settings.recipe.require", lambda extra: None)
     monkeypatch.setattr("torchrl.record.loggers.WandbLogger", logger)
     with small_runs.stopped_after(2):
         small_runs.train("sft", tmp_path, logger="wandb")
@@ -143,7 +162,11 @@ def test_rl_is_sized_for_a_cpu_unless_told_otherwise(actprm, model_folder):
     actprm(f"{line} --updates 1 --eval-episodes 1 --turns-per-update 8")
     assert "Sized for a CPU: --minibatch-size 16 --eval-every 20\n" in actprm.err
     settings = Run("run").settings()
-    assert (settings.minibatch_size, settings.eval_episodes, settings.eval_every) == (16, 1, 20)
+    assert (settings.update.minibatch_size, settings.eval_episodes, settings.eval_every) == (
+        16,
+        1,
+        20,
+    )
     actprm(f"{line} --updates 2 --resume")
     assert "Sized" not in actprm.err
     assert RLSettings.for_device("cuda") == RLSettings()

@@ -77,27 +77,27 @@ def test_only_missing_keeps_the_logs_thoughts_and_shows_them(lm):
     assert filled("mine") != filled("another")
 
 
-@pytest.mark.parametrize("moment", ["add", "_note"])
+@pytest.mark.parametrize("moment", ["add", "_save"])
 def test_relabel_resumes_to_the_same_file(actprm, model_folder, monkeypatch, moment):
     write_logs(LOGS, "logs.jsonl")
     line = f"relabel logs.jsonl --model {model_folder} {SMALL} --num-thoughts 2 --num-envs 2 --out"
     actprm(f"{line} whole.jsonl")
     real = getattr(ResumableFile, moment)
 
-    def failing(self, value):
-        if self.done == 3:  # For _note, the third episode is written and not yet counted.
+    def failing(self, *given, **named):
+        if self.progress["episodes"] >= 2:  # For _save, more may be written and not yet counted.
             raise OSError("the disk is full")
-        real(self, value)
+        real(self, *given, **named)
 
     with monkeypatch.context() as patch:
         patch.setattr(ResumableFile, moment, failing)
         actprm(f"{line} out.jsonl", status=2)
     assert not Path("out.jsonl").exists()
     assert "pass --resume" in actprm(f"{line} out.jsonl", status=2)
-    assert "other settings" in actprm(f"{line} out.jsonl --resume --seed 1", status=2)
+    assert "other seed" in actprm(f"{line} out.jsonl --resume --seed 1", status=2)
     assert "other logs" in actprm(f"{line} out.jsonl --resume --max-episodes 5", status=2)
     assert "Wrote 6" in actprm(f"{line} out.jsonl --resume")
-    assert f"Going on after {3 if moment == 'add' else 2} of 6" in actprm.err
+    assert "Going on after 2 of 6" in actprm.err
     assert Path("out.jsonl").read_bytes() == Path("whole.jsonl").read_bytes()
     assert sorted(path.name for path in Path().iterdir()) == [
         "logs.jsonl",
@@ -134,7 +134,7 @@ def test_the_cloning_loss_is_that_of_one_pass_a_turn(think):
 def test_sft_keeps_the_checkpoint_that_plays_best(model_folder, tmp_path):
     """The logs teach the losing lever, so fit rises while success falls."""
     logs = [
-        Episode((Message("user", "pull"), Message("assistant", "right")), task_id=n)
+        Episode((Message("user", "pull" + " " * n), Message("assistant", "right")), task_id=n)
         for n in range(9)
     ]
     torch.manual_seed(0)

@@ -98,14 +98,26 @@ def test_workers_get_their_own_episodes_and_the_trainable_weights_alone(lm, monk
 
 
 def test_train_on_a_worker_is_train_in_the_learner_through_a_curriculum(tmp_path):
-    changes = {"proposal": "curriculum", "mode": "rollouts", "updates": 4, "held_out": 0}
+    changes = {"mode": "rollouts", "updates": 4, "held_out": 0}
     alone, remote = small_runs.model(), small_runs.model()
-    small_runs.train("train", tmp_path / "a", lm=alone, **changes)
-    run = small_runs.train("train", tmp_path / "b", lm=remote, workers=1, ray="local", **changes)
+    small_runs.train("curriculum", tmp_path / "a", lm=alone, **changes)
+    run = small_runs.train(
+        "curriculum", tmp_path / "b", lm=remote, workers=1, ray="local", **changes
+    )
     assert [share for _, share in run.metrics()["train/hindsight_share"]][::3] == [1, 0]
     torch.testing.assert_close(
         small_runs.weights(remote), small_runs.weights(alone), atol=1e-4, rtol=0
     )
+
+
+def test_each_stage_of_a_taught_run_can_use_workers(tmp_path, model_folder):
+    alone, remote = small_runs.model(), small_runs.model()
+    changes = {"teacher": model_folder, "updates": 2}
+    first = small_runs.train("taught", tmp_path / "a", lm=alone, **changes)
+    run = small_runs.train("taught", tmp_path / "b", lm=remote, workers=1, ray="local", **changes)
+    assert run.record["labelling"]["tokens"] > 0
+    assert run.record["labelling"]["kept"] == first.record["labelling"]["kept"]
+    torch.testing.assert_close(*map(small_runs.weights, (remote, alone)), atol=1e-3, rtol=0)
 
 
 def test_relabel_needs_both_workers_and_ray(lm):

@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import small_runs
 import tiny
 from torchrl_actprm import ActPRMError, ActPRMWarning
 from torchrl_actprm.comparison import CompareSettings, compare, summary
-from torchrl_actprm.comparison.arms import Arms, arm_settings
+from torchrl_actprm.comparison.arms import Arms, arm_recipe
 from torchrl_actprm.comparison.results import summarise
 from torchrl_actprm.data import Conversation, read_logs, split_by_task, write_logs
 from torchrl_actprm.data.traces import lines_of
@@ -23,16 +23,21 @@ from torchrl_actprm.envs import make_env
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import Agent
 from torchrl_actprm.report import write_report
-from torchrl_actprm.settings import LogSettings
-from torchrl_actprm.trainers import ActPRMSettings, Run, collect_logs, evaluate, evaluate_logs
+from torchrl_actprm.trainers import (
+    ActPRMSettings,
+    Recipe,
+    Run,
+    SFTSettings,
+    collect_logs,
+    evaluate,
+    evaluate_logs,
+)
 
 pytestmark = pytest.mark.xdist_group("compare")
 LOGS = [tiny.episode(name, 2, calls=True) for name in "abcdefgh"]
 TESTED = split_by_task(LOGS, held_out=0.25, seed=1)[1]
-SETTINGS = ActPRMSettings(
-    updates=2, steps_per_update=2, num_thoughts=2, eval_steps=1, save_every=1, env_episodes=4
-)
-LIVE = replace(SETTINGS, env="toy:Corridor", learning_rate=9.0)
+SETTINGS = ActPRMSettings(updates=2, steps_per_update=2, num_thoughts=2, eval_steps=1, save_every=1)
+LIVE = SETTINGS.replace(env="toy:Corridor", env_episodes=4, learning_rate=9.0)
 PAIR = ("action-only", "actprm")
 load = partial(LanguageModel.from_pretrained, lora=2, context=tiny.CONTEXT)
 
@@ -65,10 +70,10 @@ def test_every_arm_gets_the_same_logs_budget_and_tuning(whole):
         assert first.record["best"]["success_rate"] == max(
             run.record["best"]["success_rate"] for run in tried
         )
-        assert second.settings() == replace(first.settings(), seed=1)
+        assert second.settings() == first.settings().replace(seed=1)
         assert first.unseen(LOGS) == [e for e in LOGS if e in TESTED or e in held_out()]
-        shared = [f.name for f in fields(LogSettings) if f.name != "learning_rate"]
-        budgets.add(tuple(getattr(first.settings(), name) for name in shared))
+        shared = SFTSettings().options().keys() - {"learning_rate", "think"}
+        budgets.add(tuple(first.settings().options()[name] for name in sorted(shared)))
         shown = json.loads((folder / arm / "test-1.json").read_text())["episodes"]
         tasks.add(tuple(episode["task_id"] for episode in shown))
     assert len(budgets) == 1
@@ -140,7 +145,9 @@ def test_the_reward_has_no_say_in_the_uniform_arm(tmp_path, mode):
     assert (rewarded_otherwise - control).abs().max() < 1e-4
     assert (trained("c") - control).abs().max() > 1e-2
     critical = ActPRMSettings(mode="rollouts", estimator="gae", lmbda=0.5)
-    assert arm_settings("uniform", critical) == ActPRMSettings(mode="rollouts", weighting="uniform")
+    assert arm_recipe("uniform", Recipe([critical])) == Recipe(
+        [ActPRMSettings(mode="rollouts", weighting="uniform")]
+    )
 
 
 def test_it_goes_on_after_interruptions_to_the_same_results(model_folder, tmp_path, monkeypatch):
@@ -150,13 +157,13 @@ def test_it_goes_on_after_interruptions_to_the_same_results(model_folder, tmp_pa
         go(out := tmp_path / "broken")
     assert "unfinished, at update 1 of 2" in write_report(out).read_text()
     with monkeypatch.context() as patch:
-        lines = iter(["{}\n"])
+        lines = ["{}\n"]
 
         patch.setattr(
-            "torchrl_actprm.comparison.arms.lines_of",
-            lambda *a, **k: next(lines) and lines_of(*a, **k),
+            "torchrl_actprm.relabeling.files.lines_of",
+            lambda *a, **k: lines.pop() and lines_of(*a, **k),
         )
-        with pytest.raises(StopIteration):
+        with pytest.raises(IndexError):
             go(out)
     assert "Unfinished: 1 of 2" in write_report(out).read_text()
     assert figures(go(out)) == figures(expected)
@@ -164,7 +171,7 @@ def test_it_goes_on_after_interruptions_to_the_same_results(model_folder, tmp_pa
     assert "resumes" not in Run(out / "actprm/seed-0").record
 
     for changed, cause in [
-        ({"settings": replace(SETTINGS, eval_every=1)}, "eval_every was 25"),
+        ({"settings": SETTINGS.replace(eval_every=1)}, "eval_every was 25"),
         ({"logs": LOGS[1:]}, "the data differ"),
         ({"learning_rates": (0.1,)}, "learning_rates"),
         ({"resume": False}, "exists already"),
@@ -200,7 +207,7 @@ def test_test_tasks_in_the_logs_are_pointed_out(model_folder, tmp_path):
     logs = collect_logs(make_env(env := "babyai:GoToObj", split="test", max_episodes=3))
     logs[0], logs[1] = replace(logs[0], task_id=None), replace(logs[1], task_id="another")
     settings, plan = (
-        replace(SETTINGS, env=env, env_max_turns=1),
+        SETTINGS.replace(env=env, env_episodes=4, env_max_turns=1),
         {"test_episodes": 4, "test_share": 0},
     )
     results = study(model_folder, tmp_path, settings, logs=logs, arms=("base",), **plan)
@@ -227,12 +234,12 @@ def test_no_log_that_the_model_was_trained_on_is_tested(model_folder, tmp_path):
 
 
 def test_relabelling_does_no_work_that_has_no_effect(model_folder, tmp_path):
-    settings = replace(SETTINGS, scorer="base", max_turns=1, updates=None)
+    settings = SETTINGS.replace(scorer="base", max_turns=1, updates=None)
     study(model_folder, tmp_path, settings, arms=("relabelled",))
     assert not (tmp_path / "actprm").exists()
     (trace, *_) = read_logs(tmp_path / "relabelled/traces-0.jsonl")
     assert [trace.messages[i].thought is None for i in trace.step_indices] == [False, True]
-    assert json.loads((tmp_path / "run.json").read_text())["settings"]["updates"] == 3
+    assert Run(tmp_path / "relabelled/seed-0").recipe().updates == 3
 
 
 def made_up(folder, arms, env="game"):
@@ -242,7 +249,12 @@ def made_up(folder, arms, env="game"):
         for seed, scores in enumerate(seeds):
             rest = {"format_version": 1, "run": None, "cost": {"seconds": 0, "tokens": 0}}
             (folder / arm / f"test-{seed}.json").write_text(json.dumps(rest | scores))
-    record = {"settings": {"seed": 0, "env": env}, "data": {}, "arms": list(arms), "seeds": 2}
+    record = {
+        "settings": {"stages": [{"seed": 0, "env": env}]},
+        "data": {},
+        "arms": list(arms),
+        "seeds": 2,
+    }
     return summarise(folder, record)
 
 

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -39,10 +40,10 @@ SMALL = "--thought-tokens 2 --action-tokens 4"
 SHORT = f"{SMALL} --steps-per-update 2 --eval-steps 2"
 HOLDER = """
 import sys
-from torchrl_actprm.data.resumable import ResumableFile
-file = ResumableFile("out", resume=True, overwrite=False)
-print(flush=True)
-sys.stdin.read()
+from torchrl_actprm._files import locked
+with locked("out"):
+    print(flush=True)
+    sys.stdin.read()
 """
 
 
@@ -74,7 +75,7 @@ def test_an_output_has_one_writer_until_it_dies(actprm, logs, model_folder):
 def test_overwriting_keeps_the_mode_and_the_link(actprm, logs):
     def resumably():
         (file := ResumableFile("link", resume=False, overwrite=True)).begin({})
-        file.add(Path("logs").read_text())
+        file.add([Path("logs").read_text()], [])
         file.finish()
 
     Path("link").symlink_to("private")
@@ -120,15 +121,15 @@ def test_relabel_resumes_only_its_own_work(actprm, logs, model_folder, monkeypat
     assert Path("out.progress").read_text() == "my notes"
     Path("out.progress").unlink()
     with monkeypatch.context() as patch:
-        patch.setattr(ResumableFile, "finish", ResumableFile.close)
+        patch.setattr(ResumableFile, "finish", lambda file: None)
         actprm(line)
     with torch.no_grad():
         (changed := tiny.model("llama")).lm_head.weight[-1, -1] += 1
     changed.save_pretrained("model")
     assert "other weights" in actprm(line, status=2)
-    progress = json.loads(Path("out.progress").read_text())
-    del progress["weights"]  # As version 0.1 wrote it.
-    Path("out.progress").write_text(json.dumps(progress))
+    shutil.copytree(model_folder, "model", dirs_exist_ok=True)
+    if find_spec("bitsandbytes"):
+        assert "other quantize" in actprm(f"{line} --quantize int8", status=2)
     assert "Wrote 1" in actprm(line)
 
 
@@ -173,7 +174,7 @@ def test_damaged_files_and_failed_writes_are_named(actprm, logs, model_folder):
 
 @pytest.mark.parametrize("seed", [2**64, 10**400], ids=["64 bits", "no float"])
 def test_a_huge_seed(actprm, logs, seed):
-    assert "seed must be between" in actprm(f"sft logs --out run --seed {seed}", status=2)
+    assert "seed must be less than" in actprm(f"sft logs --out run --seed {seed}", status=2)
 
 
 @pytest.mark.parametrize("command", ["train --num-thoughts 2 --updates 6", "sft --updates 2"])

@@ -19,7 +19,6 @@ from torchrl_actprm.lm.spans import Sample
 from torchrl_actprm.modules import ActionLikelihood, ActionScorer
 from torchrl_actprm.objectives import ActPRMLoss, BanditWeights, RolloutWeights
 from torchrl_actprm.trainers import ActPRMSettings
-from torchrl_actprm.trainers.components import make_weights
 
 LOGS = [tiny.episode("a", 3), tiny.episode("b", 1), tiny.episode("c", 4, calls=True)]
 RULES = ["em", "raw", "centered", "top-k"]
@@ -274,7 +273,10 @@ def scalar_returns(lm, groups, gamma):
 @pytest.mark.parametrize("turns", [1, 2, 3, 5, 7])
 def test_the_nobandit_preset_matches_a_scalar_version_for_any_batch_size(lm, turns):
     settings = ActPRMSettings.from_preset("nobandit", num_thoughts=3)
-    groups = whole_groups(rollout_batches(lm, turns), make_weights(None, settings))
+    groups = whole_groups(
+        rollout_batches(lm, turns),
+        RolloutWeights(rollouts=3, gamma=settings.mode.gamma, rule=settings.rule),
+    )
     returns = torch.tensor(scalar_returns(lm, groups, gamma=1))
     torch.testing.assert_close(groups["return"][..., 0], returns, rtol=1e-4, atol=0)
     wanted = 0
@@ -282,7 +284,9 @@ def test_the_nobandit_preset_matches_a_scalar_version_for_any_batch_size(lm, tur
     for value, state, action, reply in zip(returns.flatten(), *objects, strict=True):
         prompt = lm.chat.hindsight_prompt(state, action, tiny.EXAMPLES)
         wanted = wanted - value * tiny.oracle(lm.model, prompt, reply.thought.tokens).sum() / 8
-    found = ActPRMLoss(lm, view=settings.view, examples=tiny.EXAMPLES)(groups)["loss_actprm"]
+    found = ActPRMLoss(lm, view=settings.mode.view.value, examples=tiny.EXAMPLES)(groups)[
+        "loss_actprm"
+    ]
     assert found.item() == pytest.approx(wanted.item(), rel=1e-4)
     tiny.assert_same_gradient(tiny.gradient(lm, found), tiny.gradient(lm, wanted))
 

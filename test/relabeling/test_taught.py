@@ -1,8 +1,11 @@
-"""Runs that learn from a teacher: labelling, keeping steps, the handover, and their budgets."""
+"""Runs that learn from a teacher: labelling, keeping steps, self-training, and their budgets."""
 
 import gc
 import json
 import math
+import os
+import shutil
+import signal
 import weakref
 from collections import Counter
 from pathlib import Path
@@ -17,19 +20,18 @@ import small_runs
 import tiny
 from server import numbered, refusal, serving
 from torchrl_actprm import ActPRMError, ActPRMWarning
-from torchrl_actprm._tensordicts import stack_objects
+from torchrl_actprm._tensordicts import get_objects, stack_objects
 from torchrl_actprm.data import Candidates, Conversation, Thought, read_logs, write_logs
 from torchrl_actprm.data.scores import ScoredStep, best_explained
 from torchrl_actprm.lm import LanguageModel
-from torchrl_actprm.objectives import BanditWeights
-from torchrl_actprm.relabeling import labellers
+from torchrl_actprm.modules import Proposer
+from torchrl_actprm.objectives import SFTLoss
+from torchrl_actprm.relabeling import parts
 from torchrl_actprm.relabeling.relabeller import Relabeller
-from torchrl_actprm.runs.state import TrainerState
-from torchrl_actprm.settings import LATER_SETTINGS, PRESETS
-from torchrl_actprm.trainers import ActPRMSettings, Run, driver, optimizer
-from torchrl_actprm.trainers.phases import is_time_to_hand_over, own_thought_weights
+from torchrl_actprm.runs.samples import MetricsAndSamples
+from torchrl_actprm.trainers import Run, driver, optimizer
+from torchrl_actprm.trainers.stages.self_training import posterior_weights
 
-TAUGHT = PRESETS["taught"] | small_runs._COMMON | {"num_thoughts": 3, "steps_per_update": 4}
 SMALL = "--thought-tokens 5 --action-tokens 4 --num-thoughts 2"
 
 
@@ -42,7 +44,20 @@ def teacher(tmp_path_factory):
 
 
 def taught(out, teacher, **changes):
-    return small_runs.train("actprm", out, **TAUGHT | {"teacher": teacher} | changes)
+    return small_runs.train("taught", out, **{"teacher": teacher, "num_thoughts": 3} | changes)
+
+
+@pytest.fixture
+def cloned(monkeypatch):
+    """The replies that cloning has trained on."""
+    found, backward = [], SFTLoss.backward
+
+    def noting(loss, batch):
+        found.extend(reply.message for reply in get_objects(batch, "action"))
+        return backward(loss, batch)
+
+    monkeypatch.setattr(SFTLoss, "backward", noting)
+    return found
 
 
 def steps_in(path):
@@ -86,8 +101,8 @@ def test_commands_that_never_repeat_keep_the_mix_of_their_verbs():
     assert best_explained(steps, 0.5) == {0, 1, 4, 5, 9}
 
 
-def test_the_teachers_best_thoughts_come_first_and_then_the_models_own(tmp_path, teacher):
-    loaded, load = [], labellers.load_frozen
+def test_the_teachers_best_thoughts_come_first_and_then_the_models_own(tmp_path, teacher, cloned):
+    loaded, load = [], parts.load_frozen
 
     def watching(*given):
         loaded.append(weakref.ref((lm := load(*given)).model))
@@ -98,32 +113,31 @@ def test_the_teachers_best_thoughts_come_first_and_then_the_models_own(tmp_path,
 
     gc.disable()
     with pytest.MonkeyPatch.context() as patch, small_runs.after_update(1, check_freed):
-        patch.setattr(labellers, "load_frozen", watching)
+        patch.setattr(parts, "load_frozen", watching)
         try:
             run = taught(tmp_path, teacher, updates=6, keep=0.5)
         finally:
             gc.enable()
     labelled = steps_in(tmp_path / "labels/episodes.jsonl")
-    figures, handover = run.record["labelling"], run.record["handover"]
+    figures, distilled, own = run.record["stages"]
     assert figures["steps"] == len(labelled) == run.record["data"]["train_steps"]
     assert figures["kept"] == round(len(labelled) / 2)
-    assert 0 < handover <= 3
-    shares = [share for _, share in run.metrics()["train/hindsight_share"]]
-    assert shares == [1] * handover + [pytest.approx(1 / 5)] * (6 - handover)
+    assert (0 < distilled["updates"] <= 3, own["updates"]) == (True, 6)
+    updates = {
+        name: [u for u, _ in run.metrics()[f"train/loss_{name}"]] for name in ("sft", "actprm")
+    }
+    assert updates["sft"] + updates["actprm"] == [1, 2, 3, 4, 5, 6]
+    assert updates["sft"][-1] == distilled["updates"]
     calls = sorted((m for m in labelled if m.tool_calls), key=score, reverse=True)
-    best = {message.thought: score(message) for message in calls[: math.ceil(len(calls) / 2)]}
-    trained = [s for s in run.samples("train")[1]["steps"] if s["action"].startswith("look")]
-    assert trained
-    for sample in trained:
-        place = sample["weights"].index(1)
-        assert math.log(sample["likelihoods"][place]) == pytest.approx(
-            best[sample["thoughts"][place]]
-        )
+    best = {message.thought for message in calls[: math.ceil(len(calls) / 2)]}
+    learned = {message.thought for message in cloned if message.tool_calls}
+    assert learned
+    assert learned <= best
 
 
 def test_a_teachers_tokens_are_weighted_by_its_size(tmp_path, teacher, monkeypatch):
-    loaded, load = [], labellers.load_frozen
-    monkeypatch.setattr(labellers, "load_frozen", lambda *a: loaded.append(load(*a)) or loaded[-1])
+    loaded, load = [], parts.load_frozen
+    monkeypatch.setattr(parts, "load_frozen", lambda *a: loaded.append(load(*a)) or loaded[-1])
     run = taught(tmp_path, teacher, updates=1)
     ratio = loaded[0].model.num_parameters() / tiny.model("llama").num_parameters()
     computed = loaded[0].tokens["inference"].computed
@@ -138,29 +152,39 @@ def test_a_stopped_run_resumes_to_the_same_weights_in_either_phase(tmp_path, tea
     small_runs.assert_same_runs(taught(tmp_path / "cut", teacher, updates=6, resume=True), whole)
 
 
-def test_labelling_that_is_interrupted_loses_no_episode(tmp_path, teacher, monkeypatch):
-    opened, open_episode = [], Relabeller._open
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
+def test_labelling_that_is_interrupted_loses_no_step(tmp_path, teacher, monkeypatch, sent):
+    whole, batches, label = taught(tmp_path / "whole", teacher, num_envs=8), [], Relabeller._step
 
-    def counting(job, number, episode):
-        opened.append(number)
-        if opened == [0, 1, 2]:
-            raise KeyboardInterrupt
-        return open_episode(job, number, episode)
+    def counting(job, works):
+        if len(batches) == 1 and not stopped:  # No episode is whole yet.
+            stopped.append(True)
+            os.kill(os.getpid(), sent)
+        label(job, works)
+        batches.append(len(works))
 
-    monkeypatch.setattr(Relabeller, "_open", counting)
-    with pytest.raises(KeyboardInterrupt):
-        taught(tmp_path, teacher, num_envs=1)
-    assert taught(tmp_path, teacher, num_envs=1, resume=True).record["finished"]
-    assert opened == [0, 1, 2, 2, 3, 4]
+    stopped = []
+    monkeypatch.setattr(Relabeller, "_step", counting)
+    with pytest.raises((KeyboardInterrupt, SystemExit)):
+        taught(tmp_path / "cut", teacher, num_envs=8)
+    small_runs.assert_same_runs(taught(tmp_path / "cut", teacher, num_envs=8, resume=True), whole)
+    assert sum(batches) == whole.record["labelling"]["steps"]
 
 
-def test_other_steps_can_train_their_action_alone(tmp_path, teacher):
-    options = {"proposal": "hindsight", "handover": None, "steps_per_update": 8, "updates": 2}
-    blank = {}
-    for unkept in ("skip", "action"):
-        samples = taught(tmp_path / unkept, teacher, unkept=unkept, **options).samples("train")
-        blank[unkept] = {not any(s["thoughts"]) for each in samples.values() for s in each["steps"]}
-    assert blank == {"skip": {False}, "action": {False, True}}
+@pytest.mark.parametrize(("unkept", "blank"), [("skip", {False}), ("action", {False, True})])
+def test_other_steps_can_train_their_action_alone(tmp_path, teacher, cloned, unkept, blank):
+    taught(tmp_path, teacher, unkept=unkept, steps_per_update=8, updates=4)
+    assert {message.thought is None for message in cloned} == blank
+
+
+def test_the_uniform_control_labels_with_thoughts_that_no_reward_has_seen(tmp_path, teacher):
+    run = small_runs.train(
+        small_runs.recipe("taught", teacher=teacher, updates=2).replace(weighting="uniform"),
+        tmp_path,
+    )
+    stored = [json.loads(m.extra)["thoughts"] for m in steps_in(tmp_path / "labels/episodes.jsonl")]
+    assert {(len(each), each[0]["log_likelihood"]) for each in stored} == {(1, 0)}
+    assert run.record["labelling"]["kept"] == len(stored)
 
 
 def test_own_thoughts_are_centred_and_count_by_their_share_of_the_posterior():
@@ -173,54 +197,68 @@ def test_own_thoughts_are_centred_and_count_by_their_share_of_the_posterior():
         candidates=stack_objects(groups, [3]),
         batch_size=[3],
     )
-    batch = own_thought_weights(BanditWeights()(scores))
+    batch = posterior_weights(scores)
     thoughts = [1 / 8, -1 / 8, 0, 0, 0.25 / 51, -0.25 / 51]
     actions = [3 / 8, 1 / 8, 3 / 8, 3 / 8, 0.75 / 51, 0.25 / 51]
     assert batch["thought_weight"].flatten().tolist() == pytest.approx(thoughts, abs=1e-6)
     assert batch["action_weight"].flatten().tolist() == pytest.approx(actions, abs=1e-6)
 
 
-def test_the_worked_examples_are_learned_beside_the_kept_steps(tmp_path):
+def test_the_worked_examples_are_learned_beside_the_kept_steps(tmp_path, cloned):
     example = {"observation": "dark", "thought": "a key", "action": "lamp"}
     (path := tmp_path / "mine.jsonl").write_text(json.dumps(example))
-    run = taught(tmp_path / "run", None, examples=str(path), keep=0.05, updates=2)
-    steps = run.samples("train")[1]["steps"]
-    assert {(s["task"], s["thoughts"][0]) for s in steps if s["action"] == "lamp"} == {
-        ("dark", "a key")
-    }
+    taught(tmp_path / "run", None, examples=str(path), keep=0.05, updates=2)
+    assert {message.thought for message in cloned if message.content == "lamp"} == {"a key"}
 
 
-@pytest.mark.parametrize(
-    ("standing", "dependence", "over"),
-    [
-        ({"update": 5}, 0.39, False),
-        ({"update": 5}, 0.4, True),
-        ({"update": 0}, 0.9, False),
-        ({"update": 24}, 0, False),
-        ({"update": 25}, 0, True),
-        ({"update": 5, "stale": 2}, 0, True),
-        ({"update": 5, "spent": 0.5}, 0, True),
-    ],
-)
-def test_when_the_handover_comes(standing, dependence, over):
-    settings, metrics = ActPRMSettings.from_preset("taught"), {"thought_dependence": dependence}
-    assert is_time_to_hand_over(settings, 40, TrainerState(**standing), metrics) == over
-
-
-def test_a_time_limit_leaves_room_for_every_phase(tmp_path, teacher, monkeypatch):
-    now, label, step = [0.0], Relabeller._step, optimizer.Optimizer.step
+@pytest.fixture
+def clock(monkeypatch):
+    """A batch of labelled steps takes a second, and so does an update."""
+    now = [0.0]
 
     def taking_a_second(work):
         return lambda *given: now.append(now[-1] + 1) or work(*given)
 
     monkeypatch.setattr(driver.time, "monotonic", lambda: now[-1])
-    monkeypatch.setattr(Relabeller, "_step", taking_a_second(label))
-    monkeypatch.setattr(optimizer.Optimizer, "step", taking_a_second(step))
-    record = taught(
-        tmp_path, teacher, updates=None, time_limit=16, num_envs=1, eval_every=99
-    ).record
-    assert 8 <= record["labelling"]["steps"] < record["data"]["train_steps"]
-    assert 0 < record["handover"] < record["updates"] == 16 - record["labelling"]["steps"]
+    monkeypatch.setattr(Relabeller, "_step", taking_a_second(Relabeller._step))
+    monkeypatch.setattr(optimizer.Optimizer, "step", taking_a_second(optimizer.Optimizer.step))
+    return now
+
+
+def test_a_time_limit_leaves_room_for_every_stage(tmp_path, teacher, clock):
+    run = taught(tmp_path, teacher, updates=None, time_limit=16, num_envs=1, eval_every=99)
+    labelling, distilled, own = run.record["stages"]
+    assert (labelling["steps"], distilled["updates"], own["updates"], clock[-1]) == (8, 4, 8, 16)
+
+
+@pytest.mark.parametrize("resume", [True, False])
+def test_labels_that_a_time_limit_cut_short_are_finished_later(tmp_path, teacher, clock, resume):
+    options = {"num_envs": 8, "updates": 6, "parts": {"labels": tmp_path / "labels"}}
+    first = taught(tmp_path / "a", teacher, time_limit=2, **options).record
+    assert first["labelling"]["steps"] == first["data"]["train_episodes"]  # One step of each.
+    later = taught(tmp_path / ("a" if resume else "b"), teacher, resume=resume, **options)
+    assert later.record["labelling"]["steps"] == first["data"]["train_steps"]
+    assert [update for update, _ in later.metrics()["train/grad_norm"]] == [1, 2, 3, 4, 5, 6]
+    assert later.record["stages"][1]["updates"] > first["updates"]
+
+
+def test_labels_are_not_reused_after_the_teacher_has_changed(tmp_path, teacher):
+    own = shutil.copytree(teacher, tmp_path / "teacher")
+    options = {"updates": 1, "teacher_steps": 1, "parts": {"labels": tmp_path / "labels"}}
+    taught(tmp_path / "a", own, **options)
+    (changed := tiny.model("qwen3", num_hidden_layers=6)).lm_head.weight.data.add_(0.1)
+    changed.save_pretrained(own)
+    with pytest.raises(ActPRMError, match="made with other weights"):
+        taught(tmp_path / "b", own, **options)
+
+
+def test_a_users_proposer_can_propose_as_training_goes(tmp_path):
+    class Fixed(Proposer):
+        def propose(self, states, actions, seeds):
+            return [["one", "two", "three"]] * len(states)
+
+    run = small_runs.train("actprm", tmp_path, updates=1, parts={"proposer": Fixed(num_thoughts=3)})
+    assert run.samples("train")[1]["steps"][0]["thoughts"] == ["one", "two", "three"]
 
 
 @pytest.fixture
@@ -237,7 +275,8 @@ def rates(monkeypatch):
 def test_the_plateau_schedule_halves_the_rate_and_then_stops(tmp_path, rates, monkeypatch):
     curve = iter([0.1, 0.2, 0.2, 0.1, 0.3, 0.3, 0.3, 0.3, 0.3])
     monkeypatch.setattr(
-        "torchrl_actprm.trainers.sft._held_out", lambda *_: {"likelihood_logged": next(curve)}
+        "torchrl_actprm.trainers.stages.sft.score_logged",
+        lambda *_, **__: MetricsAndSamples({"likelihood_logged": next(curve)}),
     )
     record = small_runs.train(
         "sft", tmp_path, schedule="plateau", updates=None, eval_every=1
@@ -250,42 +289,12 @@ def test_a_token_limit_ends_the_run_and_the_rate_falls_with_the_tokens(tmp_path,
     run = small_runs.train("sft", tmp_path, updates=None, token_limit=1500, eval_every=99)
     tokens = [count for _, count in run.metrics()["train/tokens_computed"]]
     assert tokens[-2] < 1500 <= tokens[-1]
-    expected = [0.02 * max(0.02, 1 - count / 1500) for count in [0, *tokens[:-1]]]
-    assert rates == pytest.approx(expected)
+    expected = [0.02 * max(0.02, 1 - count / 1500) for count in tokens[:-1]]
+    assert rates[1:] == pytest.approx(expected)
     again = small_runs.train(
         "sft", tmp_path, updates=None, token_limit=1500, eval_every=99, resume=True
     )
     assert again.record["updates"] == len(tokens)
-
-
-def test_a_run_stored_without_the_newer_settings_resumes_only_at_their_defaults(tmp_path):
-    whole = small_runs.train("actprm", tmp_path / "whole")
-    with small_runs.stopped_after(2):
-        small_runs.train("actprm", tmp_path / "cut")
-    run = Run(tmp_path / "cut")
-    run.note(settings={k: v for k, v in run.record["settings"].items() if k not in LATER_SETTINGS})
-    with pytest.raises(ActPRMError, match=r"keep was 1\.0 and is 0\.5"):
-        small_runs.train("actprm", run.folder, resume=True, keep=0.5)
-    small_runs.assert_same_runs(small_runs.train("actprm", run.folder, resume=True), whole)
-
-
-@pytest.mark.parametrize(
-    ("changes", "cause"),
-    [
-        ({"teacher": "http://localhost/v1"}, "needs teacher_model"),
-        ({"teacher": "http://localhost/v1", "teacher_model": "m", "scorer": "teacher"}, "cannot"),
-        ({"teacher_model": "m"}, "needs a teacher at a URL"),
-        ({"teacher": ""}, "is empty"),
-        ({"teacher": "m", "mode": "rollouts"}, "bandit mode"),
-        ({"keep": 0}, "above 0"),
-        ({"handover": 0.5}, "curriculum"),
-        ({"proposal": "curriculum", "schedule": "plateau"}, "unknown length"),
-        ({"thought_dropout": 0.1, "view": "hindsight"}, "state view"),
-    ],
-)
-def test_settings_that_cannot_work(changes, cause):
-    with pytest.raises(ActPRMError, match=cause):
-        ActPRMSettings(**changes)
 
 
 def test_a_missing_teacher_leaves_the_folder_free(tmp_path):
@@ -319,6 +328,7 @@ def test_a_served_teacher_is_asked_once_for_any_number_of_runs(
 def test_labels_are_shared_only_by_runs_that_would_make_the_same(actprm, model_folder, teacher):
     write_logs(small_runs.LOGS, "logs.jsonl")
     flags = f"--model {model_folder} --teacher {teacher} {SMALL} --labels shared --updates 1"
+    flags += " --preset taught"
     actprm(f"train logs.jsonl {flags} --out a")
     made = Path("shared/episodes.jsonl").stat().st_mtime_ns
     actprm(f"train logs.jsonl {flags} --out b --seed 1 --keep 0.5")
@@ -384,11 +394,17 @@ def test_compare_matches_tokens_with_the_teachers_counted(actprm, model_folder, 
             run = Run(f"study/{arm}/seed-{seed}")
             before = run.record.get("labelling", {"tokens": 0})["tokens"]
             curve = [0] + [count for _, count in run.metrics()["train/tokens_computed"]]
-            assert run.record["settings"]["token_limit"] == spent
+            assert spent in (run.recipe().limit.token_limit, run.settings().until.token_limit)
             cost = json.loads(Path(f"study/{arm}/test-{seed}.json").read_text())["cost"]["tokens"]
             assert before + curve[-2] < spent <= cost
     unscored = steps_in("study/labels/teacher/episodes.jsonl")
     assert {len(json.loads(message.extra)["thoughts"]) for message in unscored} == {1}
+
+
+def test_no_arm_gets_more_tokens_than_it_is_said_to(actprm):
+    write_logs(small_runs.LOGS, "logs.jsonl")
+    said = actprm("compare logs.jsonl --match tokens --arms actprm,relabelled --out study", 2)
+    assert "takes more tokens" in said
 
 
 def test_compare_trains_each_arm_to_its_best(actprm, model_folder, teacher):
@@ -404,16 +420,14 @@ def test_compare_trains_each_arm_to_its_best(actprm, model_folder, teacher):
     }
     assert [(r["updates"], r["stopped_early"]) for r in records.values()] == [
         (2, 1),
-        (3, 1),
-        (3, 1),
+        (4, 1),
+        (4, 1),
     ]
     assert records["uniform"]["labelling"]["kept"] == records["actprm"]["labelling"]["steps"]
 
 
 def test_the_lookup_demo(actprm, model_folder, teacher):
-    shown = actprm(
-        f"demo lookup --model {model_folder} --teacher {teacher} --updates 2 --episodes 4"
-    )
+    shown = actprm(f"demo --model {model_folder} --teacher {teacher} --updates 2 --episodes 4")
     arms = json.loads(Path("runs/demo/results.json").read_text())["arms"]
     assert f"Cloning the actions won {4 * arms['action-only']['success']['value']:.0f}." in shown
     assert "and 0% of its thoughts were true" in shown

@@ -27,6 +27,10 @@ _MODEL = "--model model --thought-tokens 4 --action-tokens 6"
 _RUN = f"{_MODEL} --lora-rank 2 --updates 4 --learning-rate 0.02 --eval-every 2 --save-every 1"
 _LOGS = f"{_RUN} --num-envs 2 --steps-per-update 4 --eval-steps 2"
 _RL = f"{_RUN} --num-envs 2 --turns-per-update 4 --eval-episodes 1 --max-turns 3 --history 0"
+_TAUGHT = f"{_LOGS} --preset taught --teacher teacher --num-thoughts 2 --examples mine.jsonl"
+# 197c9c5 has no teacher. Each of these stops in another phase.
+TAUGHT = dict.fromkeys(("labelling", "distilling", "self-training"), f"train logs.jsonl {_TAUGHT}")
+TAUGHT["taught-compare"] = f"compare logs.jsonl {_TAUGHT} --seeds 1 --arms action-only,actprm"
 COMMANDS = {
     "bandit": f"train logs.jsonl {_LOGS} --num-thoughts 2 --proposal curriculum",
     "rollouts": f"train logs.jsonl {_LOGS} --num-thoughts 2 --mode rollouts --proposal state",
@@ -52,6 +56,12 @@ def _parameters(function):
     }
 
 
+def _keywords(settings):
+    """Those of settings that nest. The first use of a name is that of the default choices."""
+    options = reversed(list(settings.all_options()))
+    return {each.name: ["KEYWORD_ONLY", repr(each.field.default)] for each in options}
+
+
 def _members(cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("torchrl_actprm")]
     names = {name for base in ours for name in vars(base) if not name.startswith("_")}
@@ -63,7 +73,10 @@ def _members(cls):
     for name in sorted(names | {"__init__"}):
         member = getattr(cls, name, None)
         is_function = inspect.isfunction(member) or inspect.ismethod(member)
-        yield name, _parameters(member) if is_function else {}
+        if name == "__init__" and hasattr(cls, "all_options"):
+            yield name, _keywords(cls)
+        else:
+            yield name, _parameters(member) if is_function else {}
 
 
 def interface():
@@ -76,6 +89,9 @@ def interface():
                 found |= {f"{package}.{name}.{member}": p for member, p in _members(value)}
             else:
                 found[f"{package}.{name}"] = _parameters(value)
+    for name in ("train_actprm", "train_sft", "train_rl"):  # They pass their keywords on.
+        passed = found.get("trainers.run_recipe", {}).items()
+        found[f"trainers.{name}"] |= {k: v for k, v in passed if v[1] and k != "env"}
     app = importlib.import_module("torchrl_actprm.cli.app").app
     for name, command in typer.main.get_command(app).commands.items():
         found[f"actprm {name}"] = {
@@ -110,11 +126,15 @@ def _write_inputs():
     tokenizer = tiny.tokenizer(None)
     tokenizer.chat_template = _TEMPLATE
     tokenizer.save_pretrained("model")
+    tiny.model("llama", hidden_size=16, num_hidden_layers=2).save_pretrained("teacher")
+    tokenizer.save_pretrained("teacher")
+    example = {"observation": "dark", "thought": "a key", "action": "lamp"}
+    Path("mine.jsonl").write_text(json.dumps(example))
     lengths = dict(zip("abcdefg", [3, 5, 2, 4, 3, 5, 3], strict=True))
     write_logs([tiny.episode(name, turns) for name, turns in lengths.items()], "logs.jsonl")
 
 
-def _stop_halfway(name):
+def _stop_halfway(name, command):
     from torchrl_actprm.data.resumable import ResumableFile
     from torchrl_actprm.trainers import Run
 
@@ -122,18 +142,19 @@ def _stop_halfway(name):
 
     def logging(run, group, metrics, update):
         log(run, group, metrics, update)
-        if (group, update) == ("train", 1) and "action-only" not in run.folder.parts:
+        last = 3 if name == "self-training" else 1
+        if (group, update) == ("train", last) and "action-only" not in run.folder.parts:
             os.kill(os.getpid(), signal.SIGINT)
 
     def adding(file, lines):
         add(file, lines)
-        if file.done == 3:
+        if file.done == 3 and name in ("relabel.jsonl", "labelling"):
             raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Run, "log", logging)
         patch.setattr(ResumableFile, "add", adding)
-        assert _actprm(f"{COMMANDS[name]} --out {name}") == 130
+        assert _actprm(f"{command} --out {name}") == 130
 
 
 def main(stem):
@@ -141,12 +162,13 @@ def main(stem):
     lines = (f"{json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(interface().items()))
     stem.with_suffix(".json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     _write_inputs()
-    for name in COMMANDS:
-        _stop_halfway(name)
+    commands = COMMANDS | ({} if stem.name == "197c9c5" else TAUGHT)
+    for name, command in commands.items():
+        _stop_halfway(name, command)
     kept = shutil.copytree(
         here, here.with_name(f"{here.name}-kept"), ignore=lambda *_: ["README.md"]
     )
-    for name, command in COMMANDS.items():
+    for name, command in commands.items():
         assert _actprm(f"{command} --out {name} --resume") == 0
     for path in [Path("relabel.jsonl"), *Path().glob("**/final/*.safetensors")]:
         (target := kept / "reached" / path).parent.mkdir(parents=True, exist_ok=True)

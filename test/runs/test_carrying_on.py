@@ -29,7 +29,7 @@ def rates(monkeypatch):
 
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [("sft", {}), ("actprm", {"proposal": "curriculum"}), ("rl", {"minibatch_size": 4})],
+    [("sft", {}), ("actprm", {}), ("curriculum", {}), ("rl", {"minibatch_size": 4})],
 )
 def test_a_finished_run_goes_on_for_more_updates(tmp_path, rates, kind, options):
     small_runs.train(kind, tmp_path, updates=2, **options)
@@ -38,7 +38,6 @@ def test_a_finished_run_goes_on_for_more_updates(tmp_path, rates, kind, options)
     assert rates == pytest.approx([0.02 * share for share in (1, 1 / 2, 3 / 5, 2 / 5, 1 / 5)])
     assert (run.record["updates"], run.record["finished"]) == (5, True)
     assert [update for update, _ in run.metrics()["train/grad_norm"]] == [1, 2, 3, 4, 5]
-    assert run.record["settings"].get("hindsight_updates", 1) == 1
     with pytest.raises(ActPRMError, match="updates was 5 and is 4"):
         small_runs.train(kind, tmp_path, updates=4, resume=True, **options)
 
@@ -102,14 +101,27 @@ def test_a_run_has_seen_the_tasks_of_its_own_domain_only(tmp_path):
     assert run.unseen([under("Airline, 16 June.", episode) for episode in trained]) == []
     assert run.unseen([replace(episode, task_id=None) for episode in trained]) == []
     with pytest.warns(ActPRMWarning, match="4 episodes have the id or the request"):
-        run.unseen([under("Airline.", episode, task_id=None) for episode in trained])
+        run.unseen([under("Flights.", episode, task_id=None) for episode in trained])
     retail = [under("Retail.", episode) for episode in trained]
     with pytest.warns(ActPRMWarning, match="4 episodes have the id or the request"):
         assert run.unseen(retail) == retail
 
 
 def test_what_a_split_holds_out_is_unseen_when_the_task_is_in_the_system_prompt(tmp_path):
-    logs = [under(f"Go to room {n}.", small_runs.LOGS[0], task_id=None) for n in range(4)]
-    run = small_runs.train("sft", tmp_path, data=logs, updates=1)
-    with pytest.warns(ActPRMWarning, match="count as new tasks"):
-        assert run.unseen(logs) == split_by_task(logs)[1]
+    logs = [under(f"Go to room {n}.", tiny.episode("a", n + 1), task_id=None) for n in range(4)]
+    run = small_runs.train("sft", tmp_path, data=logs, updates=1, held_out=0.1)
+    assert run.unseen(logs) == split_by_task(logs)[1]
+
+
+@pytest.mark.slow
+def test_an_adapter_resumes_after_its_parent_was_trained_further(actprm, model_folder):
+    write_logs(small_runs.LOGS, "logs.jsonl")
+    sft = "sft logs.jsonl --steps-per-update 2 --eval-steps 1 --learning-rate 0.01"
+    actprm(f"{sft} --model {model_folder} --lora-rank 0 --updates 1 --out parent")
+    child = f"{sft} --from parent/final --lora-rank 2 --updates 2"
+    actprm(f"{child} --out whole")
+    actprm(f"{child} --out child --time-limit 0")
+    actprm("sft logs.jsonl --out parent --resume --updates 2")
+    actprm("sft logs.jsonl --out child --resume")
+    found, whole = (Path(run, "final/adapter_model.safetensors") for run in ("child", "whole"))
+    assert found.read_bytes() == whole.read_bytes()

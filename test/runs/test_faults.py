@@ -67,7 +67,7 @@ def test_with_no_whole_checkpoint_or_a_newer_one_nothing_is_overwritten(tmp_path
     small_runs.train("sft", tmp_path, time_limit=0)
     manifest = payload(tmp_path, 1).parents[2] / "manifest.json"
     record = json.loads(text := manifest.read_text())
-    manifest.write_text(json.dumps(record | {"metadata": {"format_version": 2}}))
+    manifest.write_text(json.dumps(record | {"metadata": {"format_version": 3}}))
     with pytest.raises(ActPRMError, match="upgrade"):
         small_runs.train("sft", tmp_path, resume=True)
     manifest.write_text(text)

@@ -1,6 +1,5 @@
 """A run that is stopped and resumed is the run that never stopped."""
 
-import json
 import os
 import shutil
 import signal
@@ -21,7 +20,6 @@ from torchrl_actprm.collectors import make_collector
 from torchrl_actprm.envs import get_objects, make_env
 from torchrl_actprm.envs.position import snapshots
 from torchrl_actprm.envs.serialization import unpack
-from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import UniformPolicy
 from torchrl_actprm.runs import checkpoints
 from torchrl_actprm.trainers import Run
@@ -38,7 +36,7 @@ def in_flight(folder):
     ("kind", "lora", "changes"),
     [
         ("sft", 2, {}),
-        ("train", 2, {"proposal": "curriculum", "scorer": "base", "kl_coeff": 0.1}),
+        ("curriculum", 2, {"scorer": "base", "kl_coeff": 0.1}),
         ("train", 0, {"proposal": "state", "calls_only": True, "steps_per_update": 2}),
         ("train", 2, {"proposal": "state", "mode": "rollouts", "steps_per_update": 2}),
         ("train", 2, {"proposal": "state", "mode": "rollouts", "estimator": "vtrace"}),
@@ -58,9 +56,7 @@ def test_a_resumed_run_ends_as_one_that_never_stopped(tmp_path, kind, lora, chan
         found, parts = in_flight(out)
         turns, waiting = turns + found, [*waiting, any(parts.get("waiting", {}).values())]
     assert turns, "no stop fell in mid-episode"
-    assert any(waiting) == (
-        whole.record["settings"].get("estimator") == "group" and ("mode" in changes or kind == "rl")
-    )
+    assert any(waiting) == (whole.settings().options().get("estimator") == "group")
     small_runs.assert_same_runs(
         small_runs.train(kind, out, lm=small_runs.model(lora), resume=True, **changes), whole
     )
@@ -177,7 +173,7 @@ def test_babyai_goes_on_in_mid_episode(actions):
         ("sft", {"updates": 3}, "updates was 5 and is 3"),
         ("sft", {"data": [*small_runs.LOGS[:5], tiny.episode("f", 5)]}, "the data differ"),
         ("sft", {"lm": 4}, "lora_rank was 2 and is 4"),
-        ("train", {}, "command was 'sft' and is 'actprm'"),
+        ("train", {}, "its stages were sft, and are actprm"),
     ],
 )
 def test_resuming_another_job_is_refused_and_changes_nothing(tmp_path, kind, changes, cause):
@@ -223,25 +219,6 @@ def test_two_writers_cannot_share_a_folder(tmp_path):
     with small_runs.after_update(1, intrude):
         assert small_runs.train("sft", tmp_path).record["finished"]
     assert tried
-
-
-def test_a_run_of_the_first_release_opens_and_is_not_started_over(tmp_path, actprm, model_folder):
-    """Its record had none of the keys and settings that resuming needs."""
-    actprm("collect babyai:GoToObj --episodes 2 --out logs.jsonl")
-    line = "sft logs.jsonl --updates 1 --steps-per-update 1 --held-out 0"
-    actprm(f"{line} --model {model_folder} --out old")
-    shutil.rmtree("old/checkpoints")
-    record = json.loads(Path("old/run.json").read_text())
-    for key in ("id", "ranks", "weights", "notes", "stopped_early"):
-        del record[key]
-    for key in ("save_every", "patience", "logger"):
-        del record["settings"][key]
-    Path("old/run.json").write_text(json.dumps(record))
-    assert Run("old").settings().updates == 1
-    assert "begin a new run with --from" in actprm(f"{line} --out old --resume", status=2)
-    actprm("sft logs.jsonl --config old --out new")
-    old, new = (LanguageModel.from_pretrained(f"{name}/final") for name in ("old", "new"))
-    assert torch.equal(small_runs.weights(old), small_runs.weights(new))
 
 
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_weights():

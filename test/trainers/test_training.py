@@ -14,10 +14,10 @@ import tiny
 from torchrl_actprm import ActPRMError, ActPRMWarning
 from torchrl_actprm.data import Conversation, Episode, Message, Thought, split_by_task
 from torchrl_actprm.evaluation.metrics import sameness, thought_metrics
-from torchrl_actprm.evaluation.validation import score_held_out
+from torchrl_actprm.evaluation.validation import score_thoughts
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.runs.samples import MetricsAndSamples
-from torchrl_actprm.trainers import ActPRMSettings, Run, relabel, train_actprm
+from torchrl_actprm.trainers import ActPRMSettings, Recipe, Run, relabel, run_recipe, train_actprm
 
 LOGS = [tiny.episode(name, 2, calls=True) for name in "abcdef"]
 pytestmark = pytest.mark.filterwarnings("ignore:by update .* all but equal rewards")
@@ -33,6 +33,7 @@ def settings(tmp_path_factory):
         updates=4,
         steps_per_update=4,
         num_envs=2,
+        eval_steps=2,
         learning_rate=0.02,
     )
 
@@ -52,7 +53,7 @@ def values(run, name):
     ],
 )
 def test_training_raises_the_held_out_likelihood(lm, tmp_path, settings, changes):
-    run = train_actprm(lm, LOGS, tmp_path, settings=replace(settings, **changes))
+    run = train_actprm(lm, LOGS, tmp_path, settings=settings.replace(**changes))
     before, after = values(run, "validation/likelihood_state")
     assert after > 1.2 * before
     assert values(run, "train/steps") == [4] * 4
@@ -60,11 +61,10 @@ def test_training_raises_the_held_out_likelihood(lm, tmp_path, settings, changes
     assert (values(run, "train/loss_kl")[-1] > 0) == ("kl_coeff" in changes)
 
 
-def test_the_curriculum_switches_and_works_without_lora(tmp_path, settings):
+def test_a_curriculum_is_two_stages_and_works_without_lora(tmp_path, settings):
     lm = LanguageModel(tiny.model("llama"), tiny.tokenizer(), lora=0, context=tiny.CONTEXT)
-    run = train_actprm(
-        lm, LOGS, tmp_path, settings=replace(settings, proposal="curriculum", hindsight_updates=1)
-    )
+    recipe = Recipe([settings.replace(updates=1), settings.replace(proposal="state", updates=3)])
+    run = run_recipe(lm, LOGS, tmp_path, recipe=recipe)
     assert values(run, "train/hindsight_share") == [1, 0, 0, 0]
     assert (run.best / "model.safetensors").exists()
 
@@ -84,19 +84,19 @@ def test_the_best_model_is_picked_by_success_and_not_by_fit(
 ):
     rates = iter([0.2, 0.9, 0.1, 0.5])
     monkeypatch.setattr(
-        "torchrl_actprm.trainers.log_splits.play_validation",
+        "torchrl_actprm.trainers.stages.base.play_validation",
         lambda *_: MetricsAndSamples({"success_rate": next(rates)}),
     )
     torch.manual_seed(0)
     lm = LanguageModel.from_pretrained(model_folder, lora=2, context=tiny.CONTEXT)
-    settings = replace(settings, eval_every=1, env="babyai:GoToObj")
+    settings = settings.replace(eval_every=1, env="babyai:GoToObj")
     run = train_actprm(lm, LOGS, tmp_path, settings=settings)
     likelihoods = values(run, "validation/likelihood_state")
     assert run.record["best"]["update"] == 2
     assert likelihoods[2] < 0.99 * likelihoods[4]
     for name, update in (("best", 2), ("final", 4)):
         saved = LanguageModel.from_pretrained(tmp_path / name)
-        again = score_held_out(saved, split_by_task(LOGS)[1], settings).metrics
+        again = score_thoughts(saved, split_by_task(LOGS)[1], settings).metrics
         assert again["likelihood_state"] == pytest.approx(likelihoods[update], rel=1e-3)
 
 
@@ -118,7 +118,7 @@ def test_an_interrupted_run_keeps_what_it_learned(model_folder, tmp_path, settin
 
 def test_long_episodes_are_windowed_and_not_dropped(tmp_path, settings):
     lm = tiny.language_model(context=replace(tiny.CONTEXT, max_tokens=330))
-    whole = replace(settings, updates=1, steps_per_update=20, num_envs=1, held_out=0)
+    whole = settings.replace(updates=1, steps_per_update=20, num_envs=1, held_out=0)
     run = train_actprm(lm, [tiny.episode("a", 20)], tmp_path, settings=whole)
     assert values(run, "train/steps") == [20]
     assert run.record["context"]["windowed"] > 10
@@ -126,12 +126,12 @@ def test_long_episodes_are_windowed_and_not_dropped(tmp_path, settings):
 
 
 def test_a_time_limit_of_zero_stops_after_one_update(lm, tmp_path, settings):
-    run = train_actprm(lm, LOGS, tmp_path, settings=replace(settings, time_limit=0.0))
+    run = train_actprm(lm, LOGS, tmp_path, settings=settings.replace(time_limit=0.0))
     assert (run.record["updates"], run.record["finished"]) == (1, True)
 
 
 def test_flat_rewards_and_a_forgetful_template_are_warned_of(tmp_path, settings):
-    flat = replace(settings, temperature=0.0, updates=6, steps_per_update=1)
+    flat = settings.replace(temperature=0.0, updates=6, steps_per_update=1)
     with pytest.warns(ActPRMWarning) as caught:
         train_actprm(tiny.language_model(template="qwen3"), LOGS, tmp_path, settings=flat)
     messages = [str(warning.message) for warning in caught if warning.category is ActPRMWarning]
@@ -144,12 +144,12 @@ def test_flat_rewards_and_a_forgetful_template_are_warned_of(tmp_path, settings)
 def test_credit_for_later_actions_needs_thoughts_in_the_context(tmp_path, settings, context):
     lm = tiny.language_model(context=replace(tiny.CONTEXT, **context))
     with pytest.raises(ActPRMError, match="set gamma to 0"):
-        train_actprm(lm, LOGS, tmp_path, settings=replace(settings, mode="rollouts"))
+        train_actprm(lm, LOGS, tmp_path, settings=settings.replace(mode="rollouts"))
     assert not any(tmp_path.iterdir())
 
 
 def test_a_newer_run_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"format_version": 2}')
+    (tmp_path / "run.json").write_text('{"format_version": 3}')
     with pytest.raises(ActPRMError, match="upgrade"):
         Run(tmp_path)
 
@@ -209,7 +209,7 @@ def test_each_sign_of_collapse_is_warned_of_once(
         lambda *a, **k: replace(read(*a, **k), text=text.format(n=next(numbers)), capped=capped),
     )
     train_actprm(
-        lm, LOGS, tmp_path, settings=replace(settings, updates=7, proposal="state", held_out=0)
+        lm, LOGS, tmp_path, settings=settings.replace(updates=7, proposal="state", held_out=0)
     )
     said = [str(w.message) for w in recwarn if "by update" in str(w.message)]
     assert [sign in each for each in said if "equal rewards" not in each] == [True] * bool(sign)
@@ -218,20 +218,20 @@ def test_each_sign_of_collapse_is_warned_of_once(
 def test_patience_stops_a_run_whose_validations_gain_nothing(lm, tmp_path, settings, monkeypatch):
     figures = iter([0.1, 0.3, 0.2, 0.4, 0.4, 0.1, 0.9])
     monkeypatch.setattr(
-        "torchrl_actprm.trainers.actprm.score_held_out",
+        "torchrl_actprm.trainers.stages.actprm.score_thoughts",
         lambda *_, **__: MetricsAndSamples({"likelihood_state": next(figures)}),
     )
-    patient = replace(settings, updates=9, eval_every=1, patience=2, proposal="state")
+    patient = settings.replace(updates=9, eval_every=1, patience=2, proposal="state")
     record = train_actprm(lm, LOGS, tmp_path / "a", settings=patient).record
     assert (record["updates"], record["stopped_early"], record["best"]["update"]) == (5, True, 4)
     with pytest.raises(ActPRMError, match="something to validate on"):
-        train_actprm(lm, LOGS, tmp_path / "b", settings=replace(patient, held_out=0))
+        train_actprm(lm, LOGS, tmp_path / "b", settings=patient.replace(held_out=0))
 
 
 @pytest.mark.parametrize("mode", ["bandit", "rollouts"])
 def test_a_run_is_one_pass_by_default(lm, tmp_path, settings, mode):
     logs = [tiny.episode(name, 6) for name in "ab"]
-    one_pass = replace(settings, mode=mode, updates=None, num_envs=None, held_out=0)
+    one_pass = settings.replace(mode=mode, updates=None, num_envs=None, held_out=0)
     assert sum(values(train_actprm(lm, logs, tmp_path, settings=one_pass), "train/steps")) == 12
 
 

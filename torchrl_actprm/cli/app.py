@@ -7,10 +7,11 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
+from torchrl_actprm import __version__
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning, ErrorHint
 from torchrl_actprm._progress import note
 from torchrl_actprm.cli import (
@@ -23,30 +24,61 @@ from torchrl_actprm.cli import (
     learn,
     logs,
     relabel,
-    rl,
 )
-from torchrl_actprm.data import resumable
+from torchrl_actprm.cli.flags import Command, grouped_help
 
-app = typer.Typer(
-    help="Learn the thoughts behind action-only logs, and go on with online RL.",
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"torchrl_actprm {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Learn the thoughts behind action-only logs, and go on with online RL."""
+
+
+_TRAINING = (
+    "out",
+    "model",
+    "from_run",
+    "updates",
+    "time_limit",
+    "learning_rate",
+    "resume",
+    "config",
 )
-app.command()(demo.demo)
-app.command()(collect.collect)
-app.command()(logs.inspect)
-app.command()(logs.convert)
-app.command()(examples.examples)
-app.command()(learn.train)
-app.command()(relabel.relabel)
-app.command()(learn.sft)
-app.command()(rl.rl)
-app.command("eval")(evaluate.evaluate)
-app.command()(chat.chat)
-app.command()(compare.compare)
-app.command()(compare.report)
-app.command()(learn.export)
+_THINKING = (*_TRAINING, "preset", "teacher", "examples", "env")
+# Each command, with the options that its help shows first.
+_COMMANDS: list[tuple[str, Command, tuple[str, ...]]] = [
+    ("demo", demo.demo, ()),
+    ("collect", collect.collect, ()),
+    ("inspect", logs.inspect, ()),
+    ("convert", logs.convert, ()),
+    ("examples", examples.examples, ()),
+    ("train", learn.train, _THINKING),
+    (
+        "relabel",
+        relabel.relabel,
+        ("out", "from_run", "model", "teacher", "examples", "keep", "resume"),
+    ),
+    ("sft", learn.sft, (*_TRAINING, "think", "env")),
+    ("rl", learn.rl, (*_TRAINING, "estimator", "max_turns", "workers")),
+    ("eval", evaluate.evaluate, ("from_run", "model", "logs", "episodes", "max_turns", "as_json")),
+    ("chat", chat.chat, ()),
+    ("compare", compare.compare, (*_THINKING, "arms", "seeds")),
+    ("report", compare.report, ()),
+    ("export", learn.export, ()),
+]
+for _name, _command, _main in _COMMANDS:
+    app.command(_name, cls=grouped_help(*_main))(_command)
 
 
 def _refuse(cause: str, status: int = 2) -> NoReturn:
@@ -82,7 +114,6 @@ def _unwinding_on_sigterm() -> Iterator[None]:
     except _Terminated:
         sys.exit(128 + signal.SIGTERM)
     finally:
-        resumable.close_all()
         if handles:
             signal.signal(signal.SIGTERM, usual)
 

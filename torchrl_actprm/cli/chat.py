@@ -10,9 +10,10 @@ import typer
 from torchrl_actprm._errors import ActPRMError, printable
 from torchrl_actprm._progress import note
 from torchrl_actprm.cli import options, reading
+from torchrl_actprm.cli.flags import Given, flags
 from torchrl_actprm.data.formats.canonical import episode_record
 from torchrl_actprm.data.values import Record
-from torchrl_actprm.settings import EVAL_TEMPERATURE
+from torchrl_actprm.settings.common import EVAL_TEMPERATURE
 
 if TYPE_CHECKING:
     from torchrl_actprm.modules import Agent
@@ -58,7 +59,7 @@ def _talk(agent: "Agent", messages: list[Record], tools: list[Record], thoughts:
             messages.append({"role": "tool", "content": result, "tool_call_id": call["id"]})
 
 
-@options.flags("loading", options.ModelFlags)
+@flags("loading", options.ModelFlags, "Model")
 def chat(
     run: Annotated[
         Path | None, typer.Argument(help="A run, for its best model, or RUN/final.")
@@ -76,7 +77,7 @@ def chat(
     think: options.Think = None,
     temperature: options.Temperature = EVAL_TEMPERATURE,
     seed: options.Seed = 0,
-    loading: options.Given,
+    loading: Given,
 ) -> None:
     """Talk to an agent, and type the results of its tool calls."""
     if (run is None) == (model is None):

@@ -8,13 +8,14 @@ import typer
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._files import check_unlocked, check_writable
 from torchrl_actprm.cli import options, policies
+from torchrl_actprm.cli.flags import Given, flags
 from torchrl_actprm.data import write_logs
-from torchrl_actprm.settings import EVAL_EPISODES, EVAL_TEMPERATURE
+from torchrl_actprm.settings.common import EVAL_EPISODES, EVAL_TEMPERATURE
 from torchrl_actprm.worlds.base import Split
 
 
-@options.flags("served", policies.EndpointFlags)
-@options.flags("loading", options.ModelFlags)
+@flags("served", policies.EndpointFlags, "A served model")
+@flags("loading", options.ModelFlags, "Model")
 def collect(
     env: options.Env,
     *,
@@ -39,8 +40,8 @@ def collect(
     num_envs: options.NumEnvs = 16,
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
-    loading: options.Given,
-    served: options.Given,
+    loading: Given,
+    served: Given,
 ) -> None:
     """Record logs: of the env's expert, or of --from, --model or --endpoint."""
     policies.check_endpoint(served, {"from": from_run, "model": model, "think": think} | loading)

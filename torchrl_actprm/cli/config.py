@@ -1,31 +1,26 @@
-"""``--config`` and ``--resume``: a command's flags from a file, or from its run's record."""
+"""The recipe and the flags of a training command, from its run's record, a file, and the line."""
 
 import inspect
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import typer
+from pydantic import TypeAdapter, ValidationError
 
 from torchrl_actprm._errors import ActPRMError, at, check_range
-from torchrl_actprm.cli.options import Given
-from torchrl_actprm.data.files import (
-    RUN_EXAMPLES,
-    RUN_RECORD,
-    check_new_run,
-    read_run_record,
-)
-from torchrl_actprm.data.worked_examples import BUILT_IN
-from torchrl_actprm.settings import PRESET_CONTEXTS, PRESETS
+from torchrl_actprm.cli.flags import Command, Given, keyword, settings_flags, with_parameters
+from torchrl_actprm.runs.record import RECORD, check_new_run, has_record, read_record, stored_recipe
+from torchrl_actprm.settings.common import StageSettings
+from torchrl_actprm.settings.recipe import Recipe, with_underscores
 
-Command = Callable[..., None]
 _CONFIG = Annotated[
-    Path | None, typer.Option(help="Take flags from a TOML or YAML file, or from a run's folder.")
+    Path | None,
+    typer.Option(help="Take flags, or a whole recipe, from a TOML or YAML file or from a run."),
 ]
-_COMMANDS = {"actprm": "train", "sft": "sft", "rl": "rl", "compare": "compare"}
 _STARTS = {"model", "from_run"}
 _OF_ONE_CALL = {"out", "resume"}
 
@@ -43,50 +38,52 @@ def _yaml(text: str) -> Any:
         raise ValueError(str(error)) from error
 
 
-def _of_run(path: Path, command: str) -> Given:
-    """The flags that make this run again."""
-    record = read_run_record(path)
-    if (made_by := _COMMANDS.get(record.get("kind", ""))) != command:
-        raise ActPRMError(f"{path} is the record of {made_by or 'no run'}, and not of {command}")
-    model, settings = record["model"], record["settings"]
-    if "examples" in settings and settings["examples"] not in BUILT_IN:
-        settings["examples"] = str(path.with_name(RUN_EXAMPLES))
-    own = record.get("notes", {}).get("flags", {})
-    if own and "hindsight_updates" not in own:  # It follows from other flags, which may change.
-        settings.pop("hindsight_updates", None)
+def _of_run(folder: Path, command: str) -> tuple[Recipe, Given]:
+    """The recipe and the flags that make this run again."""
+    record = read_record(folder)
+    if (record.get("kind") == "compare") != (command == "compare") or "model" not in record:
+        raise ActPRMError(f"it is not the record of a run of {command}")
+    model, own = record["model"], record.get("notes", {}).get("flags", {})
     start = {} if own.keys() & _STARTS else {"model": model["base"]}
     if own.get("precision", "auto") == "auto":  # On other hardware, auto would choose another.
         own = own | {"precision": "bf16" if "bfloat16" in model["dtype"] else "fp32"}
-    return start | own | {"lora_rank": model["lora_rank"]} | model["context"] | settings
+    loading = {"lora_rank": model["lora_rank"]} | model["context"]
+    return stored_recipe(folder, record), start | own | loading
 
 
-def _read(path: Path, command: str) -> Given:
-    if path.is_dir() or path.name == RUN_RECORD:
-        return _of_run(path / RUN_RECORD if path.is_dir() else path, command)
+def _of_file(path: Path, others: Mapping[str, Any]) -> tuple[Recipe | None, Given]:
+    """Its recipe, if it has stages, and its remaining keys. ``others`` are no part of a recipe."""
     parsers: dict[str, Callable[[str], Any]] = {
         ".toml": tomllib.loads,
         ".yaml": _yaml,
         ".yml": _yaml,
     }
     if (parse := parsers.get(path.suffix.lower())) is None:
-        raise ActPRMError(f"{path} must end in .toml, .yaml or .yml, or be a run's folder")
+        raise ActPRMError("its name must end in .toml, .yaml or .yml, or be a run's folder")
     try:
         values = parse(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
-        raise ActPRMError(f"{path}: cannot read it ({error})") from error
+        raise ActPRMError(f"cannot read it ({error})") from error
     if not (isinstance(values, dict) and values):
-        raise ActPRMError(f"{path} must hold keys with values, such as learning_rate")
-    return values
+        raise ActPRMError("it must hold keys with values, such as learning_rate")
+    values = {
+        "from_run" if key == "from" else key: x for key, x in with_underscores(values).items()
+    }
+    if "stages" not in values:
+        return None, values
+    recipe = Recipe.from_table({key: x for key, x in values.items() if key not in others})
+    return recipe, {key: value for key, value in values.items() if key in others}
 
 
-def _typed(name: str, value: Any, annotation: Any) -> Any:
-    from pydantic import TypeAdapter, ValidationError
-
-    kind, option = get_args(annotation)
+def _typed(name: str, value: Any, flags: Mapping[str, Any]) -> Any:
+    if name not in flags:
+        near = "".join(f"; did you mean {n}?" for n in get_close_matches(name, flags, n=1))
+        raise ActPRMError(f"this command has no setting {name!r}{near}")
+    kind, option = get_args(flags[name])
     # Strictly, or 1 would pass for true. But YAML reads 1e-4 as text, and a path is text too.
     lenient = isinstance(value, str) and bool({float, Path} & set(get_args(kind)))
     try:
-        value = TypeAdapter(kind).validate_python(value, strict=not lenient)
+        value = TypeAdapter(kind | None).validate_python(value, strict=not lenient)
     except ValidationError as error:
         raise ActPRMError(f"{name} cannot be {value!r}: {error.errors()[0]['msg']}") from error
     if option.min is not None:
@@ -94,71 +91,76 @@ def _typed(name: str, value: Any, annotation: Any) -> Any:
     return value
 
 
-def _checked(values: Given, flags: dict[str, Any]) -> Given:
-    found = {}
-    for key, value in values.items():
-        name = "from_run" if key == "from" else str(key).replace("-", "_")
-        if name not in flags:
-            near = "".join(f"; did you mean {n}?" for n in get_close_matches(name, flags, n=1))
-            raise ActPRMError(f"this command has no setting {key!r}{near}")
-        if name in found:
-            raise ActPRMError(f"{name} is set twice")
-        found[name] = None if value is None else _typed(name, value, flags[name])
-    return found
-
-
 def _over(lower: Given, upper: Given) -> Given:
-    """A model replaces a run to start from, and a preset replaces the settings that it covers."""
-    replaced = {
-        *PRESETS.get(upper.get("preset", ""), ()),
-        *PRESET_CONTEXTS.get(upper.get("preset", ""), ()),
-        *(_STARTS if upper.keys() & _STARTS else ()),
-    }
+    """A model replaces a run to start from, and the other way round."""
+    replaced = _STARTS if upper.keys() & _STARTS else ()
     return {name: value for name, value in lower.items() if name not in replaced} | upper
 
 
 def _to_keep(values: Given) -> Given:
-    """With folders named so that they are found from anywhere. The settings stand for a preset."""
+    """With folders named so that they are found from anywhere."""
     paths = {name: Path(values[name]) for name in _STARTS & values.keys()}
     starts = {name: path for name, path in paths.items() if name == "from_run" or path.is_dir()}
-    kept = {name: value for name, value in values.items() if name != "preset"}
-    return kept | {name: str(folder.resolve()) for name, folder in starts.items()}
+    return values | {name: str(folder.resolve()) for name, folder in starts.items()}
 
 
-def configurable(command: Command) -> Command:
-    """Add ``--config``, and hand the command the ``notes`` from which its run can be made again."""
-    parameters = dict(inspect.signature(command).parameters)
-    del parameters["notes"]
-    flags = {
-        name: parameter.annotation
-        for name, parameter in parameters.items()
-        if parameter.kind is parameter.KEYWORD_ONLY and name not in _OF_ONE_CALL
-    }
+def configurable(*stages: type[StageSettings]) -> Callable[[Command], Command]:
+    """Give a command ``--config``, and the flags of these stages.
 
-    @wraps(command)
-    def wrapper(*, config: Path | None, **arguments: Any) -> None:
-        out, layers = arguments["out"], []
-        if arguments["resume"] and (out / RUN_RECORD).is_file():
-            # A run's time limit is that of one call, but a comparison's is each arm's budget.
-            lifted = {} if command.__name__ == "compare" else {"time_limit": None}
-            layers.append((out, _read(out, command.__name__) | lifted))
-        else:
-            check_new_run(out)
-        if config is not None:
-            layers.append((config, _read(config, command.__name__)))
-        values: Given = {}
-        for source, layer in layers:
-            with at(str(source)):
-                values = _over(values, _checked(layer, flags))
-        given = {n: arguments[n] for n in flags if arguments[n] is not parameters[n].default}
-        values = {n: value for n, value in _over(values, given).items() if value is not None}
-        command(**arguments | values, notes={"flags": _to_keep(values)})
+    The command is handed the ``recipe`` that a run, a file or a preset gave, if any; the
+    ``changes`` that go on top of it; and the ``notes`` from which its run can be made again.
+    """
+    of_stages = settings_flags(*stages)
 
-    added = inspect.Parameter(
-        "config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_CONFIG
-    )
-    wrapper.__signature__ = inspect.Signature([*parameters.values(), added])  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {
-        name: p.annotation for name, p in (parameters | {"config": added}).items()
-    }
-    return wrapper
+    def decorate(command: Command) -> Command:
+        name, handed = command.__name__, ("recipe", "changes", "notes")
+        own = [p for p in inspect.signature(command).parameters.values() if p.name not in handed]
+        settable = [p for p in own if p.kind is p.KEYWORD_ONLY and p.name not in _OF_ONE_CALL]
+        others = {p.name: p.annotation for p in settable}
+        flags = others | {p.name: p.annotation for p in of_stages}
+        defaults = {p.name: p.default for p in (*settable, *of_stages)}
+
+        @wraps(command)
+        def wrapper(*, config: Path | None, **arguments: Any) -> None:
+            out, values = arguments["out"], Given()
+            recipe: Recipe | None = None
+            if not (resumed := arguments["resume"] and has_record(out)):
+                check_new_run(out)
+            for source in filter(None, (out if resumed else None, config)):
+                with at(str(source)):
+                    if source.is_dir() or source.name == RECORD:
+                        recipe, layer = _of_run(source if source.is_dir() else source.parent, name)
+                    else:
+                        found, layer = _of_file(source, others)
+                        recipe = found or recipe
+                    values = _over(values, {k: _typed(k, v, flags) for k, v in layer.items()})
+                if source is out and name != "compare":  # There, it is each arm's budget.
+                    values["time_limit"] = None  # Here, it is the limit of one call.
+            given = {key: arguments[key] for key in flags if arguments[key] is not defaults[key]}
+            values = _over(values, given)
+            if (preset := values.pop("preset", None)) is not None:
+                if recipe is None or not resumed:
+                    recipe = Recipe.from_preset(preset)
+                if recipe.preset not in (None, preset):
+                    raise ActPRMError(f"cannot resume {out}: its preset was {recipe.preset}")
+            if (
+                recipe is not None
+                and name in ("sft", "rl")
+                and {s.kind for s in recipe.stages} != {name}
+            ):
+                raise ActPRMError(f"{name} runs {name} stages only; use train for other recipes")
+            changes = {key: value for key, value in values.items() if key not in others}
+            context = {} if recipe is None else recipe.context
+            values = {k: v for k, v in (context | values).items() if k in others and v is not None}
+            command(
+                **{p.name: arguments[p.name] for p in own} | values,
+                recipe=recipe,
+                changes=changes,
+                notes={"flags": _to_keep(values)},
+            )
+
+        return with_parameters(
+            wrapper, sorted([*of_stages, *own, keyword("config", _CONFIG)], key=lambda p: p.kind)
+        )
+
+    return decorate

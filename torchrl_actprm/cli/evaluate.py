@@ -11,9 +11,10 @@ from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._files import check_unlocked, check_writable
 from torchrl_actprm._progress import note
 from torchrl_actprm.cli import options, policies, reading
+from torchrl_actprm.cli.flags import Given, flags
 from torchrl_actprm.cli.offline import evaluate_offline
 from torchrl_actprm.data import write_logs
-from torchrl_actprm.settings import EVAL_EPISODES, EVAL_TEMPERATURE
+from torchrl_actprm.settings.common import EVAL_EPISODES, EVAL_TEMPERATURE
 from torchrl_actprm.worlds.base import Split
 
 if TYPE_CHECKING:
@@ -37,9 +38,9 @@ def describe(result: "Evaluation") -> str:
     )
 
 
-@options.flags("served", policies.EndpointFlags)
-@options.flags("reads", reading.LogFlags)
-@options.flags("loading", options.ModelFlags)
+@flags("served", policies.EndpointFlags, "A served model")
+@flags("reads", reading.LogFlags, "Reading logs")
+@flags("loading", options.ModelFlags, "Model")
 def evaluate(
     env: Annotated[str | None, typer.Argument(help=options.ENV_HELP)] = None,
     *,
@@ -84,9 +85,9 @@ def evaluate(
     ] = None,
     seed: options.Seed = 0,
     as_json: options.AsJson = False,
-    loading: options.Given,
-    reads: options.Given,
-    served: options.Given,
+    loading: Given,
+    reads: Given,
+    served: Given,
 ) -> None:
     """Measure how often a policy wins, or acts as some logs do."""
     if [from_run is not None, model is not None, bool(served), expert, random].count(True) != 1:
@@ -126,7 +127,7 @@ def evaluate(
             loading=loading,
             as_json=as_json,
         )
-    setup: options.Given = {"split": split or "test", "max_turns": max_turns, "seed": seed}
+    setup: Given = {"split": split or "test", "max_turns": max_turns, "seed": seed}
     setup |= options.action_form(env, actions, run)
     if split is None and run is None and is_unsplit(env):
         setup["split"] = "all"

@@ -8,11 +8,12 @@ from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._files import write_whole
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm.cli import options, reading
+from torchrl_actprm.cli.flags import Given, flags
 from torchrl_actprm.data import Conversation, Message, read_examples
 from torchrl_actprm.data.reply import Thought
 from torchrl_actprm.data.tool_calls import arguments_of
 from torchrl_actprm.data.values import Record, dumps
-from torchrl_actprm.settings import ActPRMSettings
+from torchrl_actprm.settings.relabel import RelabelSettings
 
 _DRAFTS, _TEMPERATURE = 2, 0.5
 
@@ -23,14 +24,16 @@ def _action(action: Message) -> str | Record:
     return {"name": action.tool_calls[0].name, "arguments": arguments_of(action.tool_calls[0])}
 
 
-@options.flags("how", reading.LogFlags)
-@options.flags("loading", options.ModelFlags)
+@flags("how", reading.LogFlags, "Reading logs")
+@flags("loading", options.ModelFlags, "Model")
 def examples(
     logs: reading.Logs,
     *,
     out: options.OutFile,
-    teacher: options.Teacher = None,
-    teacher_model: options.TeacherModel = None,
+    teacher: Annotated[
+        str | None, typer.Option(help="Drafts the thoughts: a hub name, a folder, or a URL.")
+    ] = None,
+    teacher_model: Annotated[str | None, typer.Option(help="Its name at that URL.")] = None,
     model: Annotated[
         str, typer.Option(help="The student. Without a teacher, it writes the drafts.")
     ] = options.SMALL_MODEL,
@@ -43,23 +46,20 @@ def examples(
     max_episodes: options.MaxEpisodes = None,
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
-    loading: options.Given,
-    how: options.Given,
+    loading: Given,
+    how: Given,
 ) -> None:
     """Pick varied steps from the logs and draft their thoughts, for you to edit."""
     reading.check_output(logs, out, overwrite=overwrite)
-    settings = ActPRMSettings(
-        teacher=teacher,
-        teacher_model=teacher_model,
-        examples=like,
-        num_thoughts=_DRAFTS,
-        temperature=_TEMPERATURE,
-        seed=seed,
+    named = {"teacher": teacher} | (
+        {} if teacher_model is None else {"teacher_model": teacher_model}
     )
+    drafting = {"examples": like, "num_thoughts": _DRAFTS, "temperature": _TEMPERATURE}
+    settings = RelabelSettings.from_some(drafting, **named)
     read_examples(like)
     episodes = reading.read_episodes(logs, how, all_episodes=all_episodes, limit=max_episodes)
 
-    from torchrl_actprm.relabeling.labellers import make_proposer
+    from torchrl_actprm.relabeling.parts import make_proposer
     from torchrl_actprm.relabeling.worked_examples import observation_of, varied_steps
 
     if not (steps := varied_steps(episodes, count, calls_only=calls_only, seed=seed)):
@@ -67,7 +67,7 @@ def examples(
     lm = options.load_model(model, loading)
     # The teacher sees only what the example will show, so that a draft can rest on nothing else.
     seen = [observation_of(lm.chat.visible(state)) for state, _ in steps]
-    proposed = make_proposer(lm, settings, "hindsight").propose(
+    proposed = make_proposer(lm, settings, seed).propose(
         [Conversation((Message("user", text),)) for text in seen],
         [action for _, action in steps],
         [derive_seed(seed, number) for number in range(len(steps))],

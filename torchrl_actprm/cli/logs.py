@@ -12,6 +12,7 @@ import typer
 
 from torchrl_actprm._errors import ActPRMError, printable
 from torchrl_actprm.cli import options, reading
+from torchrl_actprm.cli.flags import Given, flags
 from torchrl_actprm.data import Conversation, Episode, read_examples, write_logs
 from torchrl_actprm.data.conversation import as_text
 from torchrl_actprm.data.logs import warn_of
@@ -85,7 +86,7 @@ def _report(record: dict[str, Any]) -> Iterator[str]:
         yield f"A sample {name}:\n{textwrap.indent(cut if len(text) > _SHOWN else text, '  | ')}"
 
 
-@options.flags("how", reading.LogFlags)
+@flags("how", reading.LogFlags, "Reading logs")
 def inspect(
     logs: reading.Logs,
     *,
@@ -94,7 +95,7 @@ def inspect(
     ] = None,
     from_run: options.FromRun = None,
     as_json: options.AsJson = False,
-    how: options.Given,
+    how: Given,
 ) -> None:
     """Show what a log holds, and what is wrong with it."""
     chat = fit = None
@@ -143,7 +144,7 @@ def inspect(
         raise ActPRMError(f"{problems[0]}; mend it, or pass --skip-bad")
 
 
-@options.flags("how", reading.LogFlags)
+@flags("how", reading.LogFlags, "Reading logs")
 def convert(
     logs: reading.Logs,
     *,
@@ -152,7 +153,7 @@ def convert(
     inline: reading.Inline = False,
     all_episodes: reading.KeepFailed = True,
     overwrite: options.Overwrite = False,
-    how: options.Given,
+    how: Given,
 ) -> None:
     """Write any log as canonical JSONL, or as plain chat for another trainer."""
     reading.check_output(logs, out, overwrite=overwrite)

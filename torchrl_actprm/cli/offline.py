@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._progress import note
 from torchrl_actprm.cli import options, policies
+from torchrl_actprm.cli.flags import Given
 from torchrl_actprm.data import Episode
 
 if TYPE_CHECKING:
@@ -17,13 +18,13 @@ def evaluate_offline(
     logs: list[Episode],
     model: str | None,
     run: "Run | None",
-    served: options.Given,
+    served: Given,
     *,
     every_task: bool,
     episodes: int,
-    acting: options.Given,
-    replaying: options.Given,
-    loading: options.Given,
+    acting: Given,
+    replaying: Given,
+    loading: Given,
     as_json: bool,
 ) -> None:
     from torchrl_actprm.modules import Agent
@@ -42,7 +43,7 @@ def evaluate_offline(
         models["base"] = run.record["model"]["base"]
         quantize = {"quantize": run.record["model"].get("quantize", "none")}
         loading = run.record["model"]["context"] | quantize | loading
-        replaying = {"calls_only": run.record["settings"].get("calls_only", False)} | replaying
+        replaying = {"calls_only": run.recipe().options().get("calls_only", False)} | replaying
     results = {}
     for name, source in models.items():  # One at a time, as two may not fit.
         if served:

@@ -1,21 +1,20 @@
-"""Flags that several commands share, and flags made from a dataclass's fields."""
+"""Flags that several commands share, and the models and runs that they name."""
 
-import inspect
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from torchrl_actprm._choices import Quantize
-from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._errors import ActPRMError, check_range
 from torchrl_actprm._files import PathLike
 from torchrl_actprm._progress import note
-from torchrl_actprm.data import Context, read_examples
-from torchrl_actprm.settings import PRESET_CONTEXTS, ActPRMSettings, Preset, check_extras
+from torchrl_actprm.cli.flags import Given
+from torchrl_actprm.data import Context
+from torchrl_actprm.settings.presets import PRESETS
+from torchrl_actprm.settings.recipe import Recipe
 from torchrl_actprm.worlds.moves import ActionForm
 
 if TYPE_CHECKING:
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
     from torchrl_actprm.trainers import Run
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-Given = dict[str, Any]
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 ENV_HELP = (
@@ -51,29 +49,12 @@ OutRun = Annotated[Path, typer.Option(help="The run folder to create.")]
 StartModel = Annotated[
     str | None, typer.Option(help=f"A hub name or a folder. [default: {SMALL_MODEL}]")
 ]
-PresetFlag = Annotated[
-    Preset | None,
-    typer.Option(
-        help="Taught learns from a teacher and then by itself. Bandit and nobandit are the "
-        "paper's. Other flags go on top."
-    ),
-]
-Teacher = Annotated[
+Preset = Annotated[
     str | None,
-    typer.Option(help="Proposes the thoughts: a hub name, a folder, or an OpenAI-compatible URL."),
-]
-TeacherModel = Annotated[str | None, typer.Option(help="The teacher's name at that URL.")]
-TeacherRequests = Annotated[
-    int | None, typer.Option(min=1, help="Requests to that URL in flight at once. [default: 8]")
-]
-LoraRank = Annotated[
-    int | None, typer.Option(min=0, help="0 trains all weights. [default: 16, or the run's]")
-]
-TreeTokens = Annotated[
-    int | None,
     typer.Option(
-        min=1,
-        help="Tokens trained at once. Lower saves memory. [default: 512 on a CPU, up to 2048]",
+        metavar=f"[{'|'.join(PRESETS)}]",
+        help="The recipe. Taught learns from a teacher and then by itself. Bandit and nobandit are "
+        "the paper's. Other flags go on top.",
     ),
 ]
 Resume = Annotated[
@@ -105,32 +86,14 @@ class ModelFlags:
     action_tokens: Annotated[int, "The longest generated action."] = Context.action_tokens
 
 
-def flags(parameter: str, source: type) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Add a flag for each field of ``source``. The command gets those set as ``parameter``."""
-    hints = get_type_hints(source, include_extras=True)
-    added = []
-    for field in fields(source):
-        kind, text = get_args(hints[field.name])
-        default = "" if field.default is None else f" [default: {field.default}]"
-        annotation = Annotated[kind | None, typer.Option(help=text + default, show_default=False)]  # type: ignore[valid-type]
-        added.append(
-            inspect.Parameter(
-                field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-            )
-        )
+@dataclass(frozen=True)
+class TraineeFlags(ModelFlags):
+    """The same, for a model that is trained."""
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        @wraps(command)
-        def wrapper(**arguments: Any) -> None:
-            values = {name: arguments.pop(name) for name in hints}
-            command(**arguments, **{parameter: {k: v for k, v in values.items() if v is not None}})
-
-        kept = [p for p in inspect.signature(command).parameters.values() if p.name != parameter]
-        wrapper.__signature__ = inspect.Signature(kept + added)  # type: ignore[attr-defined]
-        wrapper.__annotations__ = {p.name: p.annotation for p in kept + added}
-        return wrapper
-
-    return decorate
+    lora_rank: Annotated[int | None, "0 trains all weights. By default 16, or the run's."] = None
+    tree_tokens: Annotated[
+        int | None, "Tokens trained at once. Lower saves memory. By default 512 on a CPU."
+    ] = None
 
 
 def open_run(model: str | None, from_run: Path | None) -> "Run | None":
@@ -141,13 +104,13 @@ def open_run(model: str | None, from_run: Path | None) -> "Run | None":
     return None if from_run is None else Run(from_run)
 
 
-def note_settings_not_kept(run: "Run | None", settings: ActPRMSettings, given: Given) -> None:
+def note_settings_not_kept(run: "Run | None", recipe: Recipe, given: Given) -> None:
     """``--from`` takes a run's model, and not the way in which its thoughts were proposed."""
-    if run is not None and isinstance(earlier := run.settings(), ActPRMSettings):
-        names = [name for name in ("examples", "num_thoughts") if name not in given]
-        lost = [n for n in names if getattr(earlier, n) != getattr(settings, n)]
-        if flags := " ".join(f"--{n.replace('_', '-')} {getattr(earlier, n)}" for n in lost):
-            note(f"--from takes only the model. To propose thoughts as that run did, add: {flags}")
+    was, now = {} if run is None else run.recipe().options(), recipe.options()
+    names = (name for name in ("examples", "num_thoughts") if name in was.keys() & now.keys())
+    lost = [name for name in names if name not in given and was[name] != now[name]]
+    if flags := " ".join(f"--{name.replace('_', '-')} {was[name]}" for name in lost):
+        note(f"--from takes only the model. To propose thoughts as that run did, add: {flags}")
 
 
 def action_form(env: str, given: ActionForm | None, run: "Run | None") -> Given:
@@ -161,20 +124,8 @@ def action_form(env: str, given: ActionForm | None, run: "Run | None") -> Given:
 
 def way_of_acting(run: "Run | None") -> Given:
     """How a run's agent was trained to act, where the run says so."""
-    saved = {} if run is None else run.record["settings"]
-    return {name: saved[name] for name in ("think", "decoding") if name in saved}
-
-
-def with_preset(
-    preset: Preset | None, changes: Given, loading: Given
-) -> tuple[ActPRMSettings, Given]:
-    """Checked settings, and the ``ModelFlags``: the preset's, under those that were given."""
-    settings = (
-        ActPRMSettings.from_preset(preset, **changes) if preset else ActPRMSettings(**changes)
-    )
-    read_examples(settings.examples)
-    check_extras(settings)
-    return settings, PRESET_CONTEXTS.get(preset or "", {}) | loading
+    saved = {} if run is None else run.settings().options()
+    return {name: saved[name] for name in ("think", "decoding") if saved.get(name) is not None}
 
 
 def source_of(model: str | None, run: "Run | None") -> str:
@@ -196,37 +147,33 @@ def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1
 
 
-def load_learner(
-    run: "Run | None",
-    given: Given,
-    lora_rank: int | None,
-    tree_tokens: int | None,
-    source: PathLike,
-) -> "LanguageModel":
-    """A model that is trained as the run trained it, unless a rank is given."""
+def load_learner(run: "Run | None", given: Given, source: PathLike) -> "LanguageModel":
+    """A model under the given ``TraineeFlags``. Its rank is the run's, unless one is given."""
+    loading = dict(given)
+    check_range("lora_rank", lora_rank := loading.pop("lora_rank", None), 0)
     inherited = 16 if run is None else run.record["model"]["lora_rank"]
-    rank = inherited if lora_rank is None else lora_rank
-    lm = load_model(source, given, lora=rank, tree_tokens=tree_tokens)
+    lm = load_model(source, loading, lora=inherited if lora_rank is None else lora_rank)
     if lora_rank not in (None, loaded := lm.describe()["lora_rank"]):
         raise ActPRMError(f"the model is an adapter of rank {loaded}; leave out --lora-rank")
     return lm
 
 
 def load_trainee(
-    model: str | None,
-    run: "Run | None",
-    given: Given,
-    seed: int,
-    lora_rank: int | None,
-    tree_tokens: int | None,
+    model: str | None, run: "Run | None", given: Given, *, seed: int, out: Path
 ) -> "LanguageModel":
     """The model of a training command: seeded, and on this rank's device."""
     import torch
 
+    from torchrl_actprm.lm.bases import KEPT_BASE
+    from torchrl_actprm.lm.integrity import is_adapter
+
+    source, kept = source_of(model, run), out / "final" / KEPT_BASE
+    if kept.is_dir() and not is_adapter(source):  # Its parent may have been trained further since.
+        source = str(kept)
     on_gpu = given.get("device", "auto") in ("auto", "cuda") and torch.cuda.is_available()
     if under_torchrun() and on_gpu:
         given = given | {"device": f"cuda:{os.environ['LOCAL_RANK']}"}
     torch.manual_seed(seed)
-    lm = load_learner(run, given, lora_rank, tree_tokens, source_of(model, run))
+    lm = load_learner(run, given, source)
     note(f"Training {lm.model.name_or_path} on {lm.model.device}.")
     return lm

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.cli.options import Given
+from torchrl_actprm.cli.flags import Given
 from torchrl_actprm.endpoint.urls import check_url
 
 if TYPE_CHECKING:

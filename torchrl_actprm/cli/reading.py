@@ -11,7 +11,7 @@ import typer
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._files import check_writable
 from torchrl_actprm._progress import note
-from torchrl_actprm.cli.options import Given
+from torchrl_actprm.cli.flags import Given
 from torchrl_actprm.data import Columns, Episode, LogReader
 from torchrl_actprm.data.checkers import read_outcomes
 from torchrl_actprm.data.files import read_records
@@ -20,7 +20,7 @@ from torchrl_actprm.data.logs import warn_of
 from torchrl_actprm.data.reply import View
 from torchrl_actprm.data.resumable import side_files
 from torchrl_actprm.data.values import Record, type_of
-from torchrl_actprm.settings import LogSettings
+from torchrl_actprm.settings.recipe import Recipe
 
 Logs = Annotated[
     str, typer.Argument(help="A file, a folder, or a hub data set's owner/name[:split].")
@@ -165,7 +165,7 @@ def read_episodes(
 
 
 def fitting(
-    episodes: list[Episode], given: Given, source: str, loading: Given, settings: LogSettings
+    episodes: list[Episode], given: Given, source: str, loading: Given, recipe: Recipe
 ) -> list[Episode]:
     """With ``--skip-bad``, the steps that cannot fit the model's context become context only."""
     if not given.get("skip_bad"):
@@ -176,6 +176,7 @@ def fitting(
     saved = folders.load_chat(source)
     changes = {f.name: loading[f.name] for f in fields(saved.context) if f.name in loading}
     context = replace(saved.context, **changes)
-    chat = Chat(saved.tokenizer, context, max_tokens=context.max_tokens or saved.max_tokens)
-    fit = fit_check(chat, settings)
-    return list(skipping_unfit_steps(fit, lambda: episodes, calls_only=settings.calls_only)())
+    limit = context.max_tokens or saved.max_tokens
+    chat = Chat(saved.tokenizer, context, max_tokens=limit, forms_version=saved.forms_version)
+    fit, calls_only = fit_check(chat, recipe.stages), recipe.options()["calls_only"]
+    return list(skipping_unfit_steps(fit, lambda: episodes, calls_only=calls_only)())

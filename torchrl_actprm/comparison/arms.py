@@ -1,75 +1,66 @@
 """How each arm is trained. Any piece of the work is done once, by whichever process locks it."""
 
 import gc
-import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
-from torchrl_actprm._files import PathLike, write_versioned
-from torchrl_actprm._progress import note, progress_bar
+from torchrl_actprm._files import BusyError, PathLike, locked, write_versioned
+from torchrl_actprm._progress import note
 from torchrl_actprm.data import Episode, read_logs
-from torchrl_actprm.data.files import RUN_FORMAT, RUN_RECORD, read_versioned
-from torchrl_actprm.data.resumable import ResumableFile
-from torchrl_actprm.data.traces import lines_of
+from torchrl_actprm.data.files import read_versioned
 from torchrl_actprm.lm import LanguageModel
-from torchrl_actprm.relabeling.labellers import ProposerAndScorer
-from torchrl_actprm.relabeling.labels import finished_cost
-from torchrl_actprm.relabeling.relabeller import Relabeller
-from torchrl_actprm.runs.monitor import merit
-from torchrl_actprm.settings import ActPRMSettings, Arm, LogSettings, Match, SFTSettings
-from torchrl_actprm.settings.actprm import own_thought_settings
-from torchrl_actprm.trainers import Run, train_actprm, train_sft
+from torchrl_actprm.relabeling.files import OutputForm, relabel_file, relabel_settings
+from torchrl_actprm.relabeling.job import RelabelJob
+from torchrl_actprm.relabeling.labels import are_whole, has_labels
+from torchrl_actprm.runs.monitor import ranking
+from torchrl_actprm.runs.record import RUN_FORMAT, has_record
+from torchrl_actprm.settings.compare import Arm, Match
+from torchrl_actprm.trainers import Recipe, RelabelSettings, Run, SFTSettings, run_recipe
 
 Loader = Callable[[PathLike], LanguageModel]
 Cost = dict[str, float]
-_OF_THE_REWARD = ("top_k", "estimator", "lmbda", "critic_coeff", "critic_learning_rate")
-_UNTIL_THE_LIMIT: dict[str, Any] = dict.fromkeys(("updates", "time_limit", "patience"))
-_UNTIL_THE_LIMIT["schedule"] = "linear"
-_OF_THE_RECIPE = ("handover", "hindsight_updates", "thought_dropout", "view", "kl_coeff")
+_NOT_FOR_CLONING = {"thought_dropout": 0.0, "keep_optimizer": False, "name": None, "start": None}
 
 
-def arm_settings(arm: Arm, settings: ActPRMSettings) -> ActPRMSettings | SFTSettings:
-    """Every arm has the same updates, steps, rate and validations."""
+def arm_recipe(arm: Arm, recipe: Recipe) -> Recipe:
+    """An arm's stages. Those that clone have the limits, rate and validation of the last stage."""
+    options = recipe.options()
     if arm == "actprm":
-        return settings
-    unscored = {name: getattr(ActPRMSettings, name) for name in (*_OF_THE_REWARD, "keep", "unkept")}
-    steps = settings.teacher_steps
+        return recipe
     if arm == "uniform":
-        if settings.labels_first and steps is None:
-            steps = sys.maxsize  # It shares the labels, though it keeps every step.
-        return replace(settings, weighting="uniform", teacher_steps=steps, **unscored)
-    if arm == "teacher":  # As many of the teacher's thoughts, but one a step, and nothing more.
-        return replace(
-            settings,
-            teacher_steps=None if steps is None else steps * settings.num_thoughts,
-            num_thoughts=1,
-            proposal="hindsight",
-            weighting="uniform",
-            **unscored | {name: getattr(ActPRMSettings, name) for name in _OF_THE_RECIPE},
-        )
-    shared = {field.name: getattr(settings, field.name) for field in fields(LogSettings)}
-    shared |= {} if settings.num_envs is None else {"num_envs": settings.num_envs}
-    return SFTSettings(think=arm != "action-only", **shared)
+        without_critic = {"estimator": "group"} if "estimator" in options else {}
+        return recipe.replace(weighting="uniform", **without_critic)
+    shared = recipe.stages[-1].options(defaults=False) | _NOT_FOR_CLONING
+    cloning = SFTSettings.from_some(shared, think=arm != "action-only")
+    if arm != "teacher":
+        return recipe.with_stages([cloning])
+    steps = options["teacher_steps"]  # As many of the teacher's thoughts, but one a step.
+    steps = None if steps is None else steps * options.get("num_thoughts", 1)
+    labelling = recipe.stages[0].replace(weighting="uniform", teacher_steps=steps)
+    return recipe.with_stages([labelling, cloning])
+
+
+def with_last_stage(recipe: Recipe, **changes: Any) -> Recipe:
+    return recipe.with_stages([*recipe.stages[:-1], recipe.stages[-1].replace(**changes)])
 
 
 def total(costs: Sequence[Cost]) -> Cost:
     return {key: sum(cost[key] for cost in costs) for key in ("seconds", "tokens")}
 
 
-def _cost(run: Run) -> Cost:
-    tokens = sum(count["computed"] for count in run.record["tokens"].values())
-    return {"seconds": run.record["seconds"], "tokens": tokens}
+def _training_cost(run: Run) -> Cost:
+    tokens = sum(count["computed"] for count in run.record.get("tokens", {}).values())
+    return {"seconds": run.record.get("seconds", 0), "tokens": tokens}
 
 
-def _labelling_cost(run: Run) -> list[Cost]:
-    return [run.record["labelling"]] if "labelling" in run.record else []
+def _labelling_cost(run: Run) -> Cost:
+    return total([each for each in run.record.get("stages", ()) if each["stage"] == "relabel"])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,25 +72,22 @@ class Arms:
         model: what every arm starts from.
         load: loads it, or a run's model.
         episodes: the logs, without the test tasks.
-        settings: those of Act-PRM, with the first seed.
-        learning_rates: each arm tries them on that seed, in place of the settings' own.
-        progress: whether to show progress on stderr.
+        held_out: the indices of those that every arm validates on.
+        recipe: that of the arm ``actprm``, with the first seed.
+        learning_rates: each arm tries them on that seed, in place of the recipe's own.
         match: with ``"tokens"``, each other arm may compute what that seed's Act-PRM run did.
+        progress: whether to show progress on stderr.
     """
 
     folder: Path
     model: PathLike
     load: Loader
     episodes: Sequence[Episode]
-    settings: ActPRMSettings
+    held_out: Collection[int]
+    recipe: Recipe
     learning_rates: Sequence[float]
+    match: Match
     progress: bool
-    match: Match = "updates"
-
-    def lock(self, path: Path) -> FileLock:
-        """The right to make this file or folder. If another process has it, ``Timeout`` comes."""
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return FileLock(path.with_name(f".{path.name}.lock"), blocking=False)
 
     def loaded(self, source: PathLike, seed: int) -> LanguageModel:
         gc.collect()  # The last model must be gone, as two may not fit.
@@ -113,94 +101,78 @@ class Arms:
     def trained(self, arm: Arm, seed: int) -> tuple[Run, Cost]:
         """An arm's run, at the rate that validated best, and all that it took to get there."""
         episodes, costs = self._traces(seed) if arm == "relabelled" else (self.episodes, [])
-        named: dict[float | None, str]
-        if seed == self.settings.seed and self.learning_rates:
-            named = {rate: f"seed-{seed}-lr-{rate!r}" for rate in self.learning_rates}
-        elif self.learning_rates:
-            tuned = self.trained(arm, self.settings.seed)[0]
-            named = {tuned.record["settings"]["learning_rate"]: f"seed-{seed}"}
-        else:
-            named = {self.settings.learning_rate: f"seed-{seed}"}
-        settings = arm_settings(arm, replace(self.settings, seed=seed))
+        recipe, first_seed = (
+            arm_recipe(arm, self.recipe.replace(seed=seed)),
+            self.recipe.options()["seed"],
+        )
         if self.match == "tokens" and arm != "actprm":
             ours = self.trained("actprm", seed)[0]
-            tokens = round(total([_cost(ours), *_labelling_cost(ours)])["tokens"])
-            settings = replace(settings, token_limit=tokens, **_UNTIL_THE_LIMIT)
-        trials = {
-            self.folder / arm / name: replace(settings, learning_rate=rate)
-            for rate, name in named.items()
-        }
-        for out, own in trials.items():
-            with suppress(Timeout):  # The other rates need not wait. It comes again below.
-                self._run(out, episodes, own)
-        runs = [self._run(out, episodes, own) for out, own in trials.items()]
-        best = max(runs, key=lambda run: merit(run.record["best"]))
-        return best, total([*costs, *_labelling_cost(best), *map(_cost, runs)])
+            tokens = round(total([_training_cost(ours), _labelling_cost(ours)])["tokens"])
+            recipe = with_last_stage(recipe, schedule="linear", patience=None)
+            recipe = recipe.replace(token_limit=tokens, updates=None, time_limit=None)
+        trials = {f"seed-{seed}": recipe}
+        if self.learning_rates and seed == first_seed:
+            rates = self.learning_rates
+            trials = {f"seed-{seed}-lr-{x!r}": recipe.replace(learning_rate=x) for x in rates}
+        elif self.learning_rates:
+            rate = self.trained(arm, first_seed)[0].settings().optimization.learning_rate
+            trials = {f"seed-{seed}": recipe.replace(learning_rate=rate)}
+        for name, trial in trials.items():
+            with suppress(BusyError):  # The other rates need not wait. It comes again below.
+                self._run(self.folder / arm / name, episodes, trial)
+        runs = [self._run(self.folder / arm / name, episodes, x) for name, x in trials.items()]
+        best = max(runs, key=lambda run: ranking(run.record["best"]))
+        return best, total([*costs, _labelling_cost(best), *map(_training_cost, runs)])
 
-    def _run(
-        self, out: Path, episodes: Sequence[Episode], settings: ActPRMSettings | SFTSettings
-    ) -> Run:
-        options, labelled = {}, None
-        if isinstance(settings, ActPRMSettings) and settings.labels_first:
-            labels = (
-                self.folder / "labels" / ("teacher" if out.parent.name == "teacher" else "actprm")
-            )
-            options, labelled = {"labels": labels}, finished_cost(labels)
+    def _run(self, out: Path, episodes: Sequence[Episode], recipe: Recipe) -> Run:
+        time_limit = recipe.limit.time_limit or recipe.options()["time_limit"]
+        shared = self.folder / "labels" / out.parent.name
+        # A time limit decides how much is labelled, so each run then labels for itself.
+        is_shared = isinstance(recipe.stages[0], RelabelSettings) and (
+            time_limit is None or has_labels(shared)
+        )
         # Other processes take other work while one of them labels.
-        labelling = self.lock(labels) if options and labelled is None else nullcontext()
-        with self.lock(out), labelling:
-            record = Run(out).record if (out / RUN_RECORD).is_file() else {}
-            if record.get("finished"):
-                return Run(out)
-            if settings.time_limit is not None:  # An interruption must not add to an arm's time.
-                used = record.get("seconds", 0) + (labelled or {}).get("seconds", 0)
-                settings = replace(settings, time_limit=max(0.0, settings.time_limit - used))
+        with locked(out), locked(shared) if is_shared and not are_whole(shared) else nullcontext():
+            if has_record(out):
+                if (run := Run(out)).record.get("finished"):
+                    return run
+                recipe = run.recipe()
+                if time_limit is not None:  # An interruption must not add to an arm's time.
+                    used = total([_training_cost(run), _labelling_cost(run)])["seconds"]
+                    recipe = recipe.replace(time_limit=max(0.0, time_limit - used))
             self.say(f"Training {out}.")
-            train: Any = train_sft if isinstance(settings, SFTSettings) else train_actprm
-            lm = self.loaded(self.model, settings.seed)
-            carry = {"resume": True, "progress": self.progress}
-            return train(lm, episodes, out, settings=settings, **carry, **options)
+            return run_recipe(
+                self.loaded(self.model, recipe.options()["seed"]),
+                episodes,
+                out,
+                recipe=recipe,
+                held_out=self.held_out,
+                labels=shared if is_shared else None,
+                resume=True,
+                progress=self.progress,
+            )
 
     def _traces(self, seed: int) -> tuple[list[Episode], list[Cost]]:
         """The logs as this seed's Act-PRM run relabels them."""
-        settings, model, costs = replace(self.settings, seed=seed), self.model, []
+        steps = {name: self.recipe.options()[name] for name in ("max_turns", "num_envs")}
+        settings = relabel_settings(self.recipe, **{k: v for k, v in steps.items() if v})
+        model, costs, options = self.model, [], settings.options()
         # Where the base model proposes and scores, the Act-PRM run has no say, and is skipped.
-        if settings.labels_first or not (settings.frozen_hindsight and settings.scorer == "base"):
+        if not (options.get("frozen_hindsight") and options["scorer"] == "base"):
             teacher, cost = self.trained("actprm", seed)
             model, costs = teacher.best, [cost]
         path = self.folder / "relabelled" / f"traces-{seed}.jsonl"
         account = path.with_suffix(".cost.json")
-        with self.lock(account):  # The writer of the traces takes their own lock.
+        with locked(account):
             if not path.exists():
                 self.say(f"Relabelling the logs with {model}.")
-                self._relabel(self.loaded(model, seed), settings, path, account)
+                lm, start = self.loaded(model, seed), time.monotonic()
+                job = RelabelJob(lm=lm, settings=settings, seed=seed, progress=self.progress)
+                spent = read_versioned(account, RUN_FORMAT) if account.exists() else total([])
+                for tokens in relabel_file(
+                    job, lambda: self.episodes, path, OutputForm(), resume=True, overwrite=True
+                ):
+                    seconds, start = time.monotonic() - start, time.monotonic()
+                    spent = total([spent, {"seconds": seconds, "tokens": round(tokens)}])
+                    write_versioned(account, RUN_FORMAT, spent)
         return read_logs(path), [*costs, read_versioned(account, RUN_FORMAT)]
-
-    def _relabel(
-        self, lm: LanguageModel, settings: ActPRMSettings, path: Path, account: Path
-    ) -> None:
-        if settings.labels_first:
-            labellers = ProposerAndScorer.load(lm, own_thought_settings(settings), proposal="state")
-        else:
-            labellers = ProposerAndScorer.load(lm, settings, proposal="hindsight")
-        job = Relabeller(
-            sampler=labellers.proposer,
-            scorer=labellers.scorer,
-            num_envs=settings.episodes_at_once,
-            calls_only=settings.calls_only,
-            max_turns=settings.max_turns,
-        )
-        output = ResumableFile(path, resume=True, overwrite=True)
-        output.begin({"seed": settings.seed})
-        earlier = [read_versioned(account, RUN_FORMAT)] if output.done else []
-        steps = sum(len(job.steps(episode)) for episode in self.episodes[output.done :])
-        start = time.monotonic()
-        with progress_bar("Relabelling", steps, show=self.progress) as advance:
-            for episode in job.stream(self.episodes, advance, skip=output.done):
-                own = {
-                    "seconds": time.monotonic() - start,
-                    "tokens": round(labellers.tokens()),
-                }
-                write_versioned(account, RUN_FORMAT, total([*earlier, own]))
-                output.add(lines_of(episode, view="state", inline=False))
-        output.finish()

@@ -6,10 +6,11 @@ from statistics import fmean
 
 import numpy as np
 
-from torchrl_actprm.data.files import RUN_FORMAT, read_versioned
+from torchrl_actprm.data.files import read_versioned
 from torchrl_actprm.data.values import Record
 from torchrl_actprm.evaluation.intervals import DIFFERENCE_PADDING, RATE_PADDING, Array, estimate
-from torchrl_actprm.settings import Arm
+from torchrl_actprm.runs.record import RUN_FORMAT
+from torchrl_actprm.settings.compare import Arm
 
 BASELINE: Arm = "action-only"
 Scores = dict[int, Record]  # By seed.
@@ -23,7 +24,7 @@ _MEASURES = {
 
 def cells(record: Record) -> list[tuple[Arm, int]]:
     """The arms and seeds, a seed at a time. The base model has no training to repeat."""
-    first = record["settings"]["seed"]
+    first = record["settings"]["stages"][-1]["seed"]
     seeds = range(first, first + record["seeds"])
     return [(arm, s) for s in seeds for arm in record["arms"] if arm != "base" or s == first]
 
@@ -106,7 +107,7 @@ def summarise(folder: Path, record: Record) -> Record:
     """The results so far of the comparison that has this record."""
     scores = read_scores(folder, record)
     return {
-        "env": record["settings"]["env"],
+        "env": record["settings"]["stages"][-1]["env"],
         "match": record["data"].get("match", "updates"),
         "tested": sum(map(len, scores.values())),
         "planned": len(cells(record)),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.data import Episode
-from torchrl_actprm.data.tasks import Task, opening_of, task_ids, task_of
+from torchrl_actprm.data.tasks import opening_of, task_ids, task_names, task_of
 from torchrl_actprm.data.values import Record
 from torchrl_actprm.envs import WorldEnv, make_env
 from torchrl_actprm.envs.registry import action_options
@@ -16,7 +16,12 @@ from torchrl_actprm.evaluation.validation import live_rows
 from torchrl_actprm.lm import LanguageModel, Span
 from torchrl_actprm.modules import Agent
 from torchrl_actprm.runs.samples import episode_samples
-from torchrl_actprm.settings import EVAL_EPISODES, EVAL_TEMPERATURE, ActPRMSettings
+from torchrl_actprm.settings.common import (
+    EVAL_EPISODES,
+    EVAL_TEMPERATURE,
+    LiveValidation,
+    LogSettings,
+)
 from torchrl_actprm.trainers import evaluate
 
 
@@ -42,19 +47,20 @@ class TestSuite:
         progress: whether to show progress on stderr.
     """
 
-    settings: ActPRMSettings
+    settings: LogSettings
     episodes: int | None
     tools: bool
     logs: Sequence[Episode]
     studied: Sequence[Episode]
     progress: bool
 
-    def env(self, name: str, rows: int = 1) -> WorldEnv:
+    def env(self, live: LiveValidation, rows: int = 1) -> WorldEnv:
+        name = live.value
         env = make_env(
             name,
             num_envs=min(self.episodes or rows, rows),
             split="test",
-            max_turns=self.settings.env_max_turns,
+            max_turns=live.env_max_turns,
             **action_options(name, tools=self.tools),
         )
         env.leave_out(task_ids(self.studied).__contains__)
@@ -66,14 +72,15 @@ class TestSuite:
     def __call__(self, lm: LanguageModel, *, think: bool, seed: int) -> Record:
         """Each task's counts, in an order that is the same for every model."""
         agent = Agent(lm, think=think, temperature=EVAL_TEMPERATURE, seed=seed)
-        live = {} if self.settings.env is None else self._live(agent, self.settings.env)
+        env = self.settings.validation.env
+        live = {} if env is None else self._live(agent, env)
         agent.decoding = "free"
         return live | (self._offline(agent) if self.logs else {})
 
-    def _live(self, agent: Agent, name: str) -> Record:
-        result = evaluate(self.env(name, live_rows(agent.lm)), agent, progress=self.progress)
+    def _live(self, agent: Agent, env: LiveValidation) -> Record:
+        result = evaluate(self.env(env, live_rows(agent.lm)), agent, progress=self.progress)
         if result.success_rate is None:
-            raise ActPRMError(f"{name} does not state success, which is what compare measures")
+            raise ActPRMError(f"{env.value} does not state success, which is what compare measures")
         return {
             "won": [int(episode.success is True) for episode in result.transcripts],
             "faults": result.faults,
@@ -85,13 +92,14 @@ class TestSuite:
     def _offline(self, agent: Agent) -> Record:
         """The logged action is scored after the same thought from which the agent acted."""
         chat, settings = agent.lm.chat, self.settings
-        tasks: defaultdict[Task, Counter[str]] = defaultdict(Counter)
+        tasks: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        task_of_log = task_names(self.logs)
         for steps in replay(
             self.logs,
             agent,
-            num_envs=settings.episodes_at_once,
-            calls_only=settings.calls_only,
-            max_turns=settings.max_turns,
+            num_envs=settings.options()["num_envs"] or 4,
+            calls_only=settings.steps.calls_only,
+            max_turns=settings.steps.max_turns,
             progress=self.progress,
         ):
             columns = (get_objects(steps, k) for k in ("observation", "logged_action", "action"))
@@ -110,6 +118,6 @@ class TestSuite:
                     "tokens": len(score),
                     "nats": -score.sum().item(),
                 }
-                tasks[task_of(self.logs[number])].update(counts)
+                tasks[task_of_log[number]].update(counts)
         names = ("steps", "hits", "tokens", "nats")
         return {name: [tasks[task][name] for task in sorted(tasks)] for name in names}

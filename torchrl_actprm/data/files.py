@@ -5,16 +5,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from torchrl_actprm._errors import ActPRMError, at
-from torchrl_actprm._files import PathLike, check_unused
+from torchrl_actprm._files import PathLike
 from torchrl_actprm.data.sources import file_records
 from torchrl_actprm.data.values import expect
 
 T = TypeVar("T")
-RUN_FORMAT = 1
-RUN_RECORD, RUN_EXAMPLES, RUN_LOCK = "run.json", "examples.jsonl", ".lock"
-RUN_REPORT = "report.html"
-_RUN_FIELDS: dict[str, type] = {"kind": str, "data": dict}
-_RUN_FIELDS |= {"model.base": str, "model.lora_rank": int, "model.context": dict}
 
 
 def read_records(path: PathLike, parse: Callable[[Any], T]) -> list[T]:
@@ -33,31 +28,12 @@ def read_records(path: PathLike, parse: Callable[[Any], T]) -> list[T]:
     return parsed
 
 
-def check_new_run(folder: PathLike) -> None:
-    """Refuse a folder that holds more than a run leaves if it is killed before it has a record."""
-    path = Path(folder)
-    if (path / RUN_RECORD).is_file():
-        raise ActPRMError(f"{folder} exists already; name a new or empty folder, or --resume it")
-    traces = (RUN_LOCK, RUN_EXAMPLES, f".{RUN_RECORD}.")
-    if not (path / RUN_LOCK).exists() or any(not p.name.startswith(traces) for p in path.iterdir()):
-        check_unused(folder)
-
-
-def _check_fields(record: dict[str, Any], fields: Mapping[str, type]) -> None:
+def check_fields(record: dict[str, Any], fields: Mapping[str, type]) -> None:
     for path, kind in fields.items():
         value: Any = record
         for key in path.split("."):
             value = value.get(key) if isinstance(value, dict) else None
         expect(value, f"it is damaged: {path!r}", kind)
-
-
-def read_run_record(path: Path) -> dict[str, Any]:
-    """The ``run.json`` of a run or a comparison."""
-    record = read_versioned(path, RUN_FORMAT, fields={"settings": dict})
-    if "weights" in record:  # A trainer wrote it. In a user's own loop, a record may hold less.
-        with at(str(path)):
-            _check_fields(record, _RUN_FIELDS)
-    return record
 
 
 def read_versioned(
@@ -77,7 +53,7 @@ def read_versioned(
             raise ActPRMError("it has no 'format_version', so torchrl_actprm did not write it")
         if found > version:
             raise ActPRMError(f"it has format {found}; upgrade torchrl_actprm to read it")
-        _check_fields(record, fields or {})
+        check_fields(record, fields or {})
         return record
 
     return read_records(path, parse)[0]

@@ -1,12 +1,12 @@
 """An output file that a later process can go on with.
 
-Lines go to ``NAME.partial``. ``NAME.progress`` says how much of that is whole, and of what job.
+Lines go to ``NAME.partial``. ``NAME.progress`` says how much of that is whole, of what job, and
+what has been done of the episodes that are not written yet.
 """
 
 import os
 import shutil
-import weakref
-from contextlib import ExitStack
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,116 +14,85 @@ from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._files import (
     PathLike,
     keep_stricter_mode,
-    locked,
     naming_failures,
     open_private,
     write_versioned,
 )
 from torchrl_actprm.data.files import read_versioned
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PROGRESS_FIELDS = {"job": dict, "episodes": int, "bytes": int}
-_OPEN = weakref.WeakValueDictionary[Path, "ResumableFile"]()
 
 
 def side_files(path: Path) -> tuple[Path, Path]:
     return path.with_name(f"{path.name}.partial"), path.with_name(f"{path.name}.progress")
 
 
-def close_all() -> None:
-    """Give up the unfinished files of this process, which stay for a later one to go on with."""
-    for file in list(_OPEN.values()):
-        file.close()
+def changed_keys(was: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """How two jobs differ, in words. What only one of them records cannot be compared."""
+    return " and ".join(key for key in now if key in was and was[key] != now[key])
 
 
 class ResumableFile:
     """Holds each episode's lines once, however often the job is interrupted.
 
-    No other process can write it until :meth:`finish` or :meth:`close`. Opening it again in this
-    process closes the earlier object, which a failed attempt may have left behind.
+    The caller holds the file's lock.
+
+    Args:
+        path: where the file is to be, once it is whole.
+        resume: whether to go on with unfinished work.
+        overwrite: whether to start again otherwise.
 
     Attributes:
-        done: how many episodes it holds.
+        progress: the ``job``, how many ``episodes`` and ``bytes`` are written, and the ``steps``
+            that are done of later episodes.
     """
 
     def __init__(self, path: PathLike, *, resume: bool, overwrite: bool) -> None:
         self._path, self._target = Path(path), Path(os.path.realpath(path))
-        self._partial, self._progress = side_files(self._path)
-        if (earlier := _OPEN.get(self._target)) is not None:
-            earlier.close()
-        with ExitStack() as held:
-            held.enter_context(locked(path))
-            self._saved = self._unfinished(resume=resume, overwrite=overwrite)
-            self._unlock = weakref.finalize(self, held.pop_all().close)
-        _OPEN[self._target] = self
-
-    def _unfinished(self, *, resume: bool, overwrite: bool) -> dict[str, Any] | None:
+        self.partial, self._progress_file = side_files(self._path)
+        self.progress: dict[str, Any] = {"job": {}, "episodes": 0, "bytes": 0, "steps": []}
         saved = None
-        if self._progress.exists():
+        if self._progress_file.exists():
             try:
-                saved = read_versioned(self._progress, FORMAT_VERSION, fields=_PROGRESS_FIELDS)
+                saved = read_versioned(self._progress_file, FORMAT_VERSION, fields=_PROGRESS_FIELDS)
             except ActPRMError as error:
                 raise ActPRMError(f"{error}; move it away, or name another output") from error
-        if not self._partial.exists():
-            return None
-        if resume and saved is not None:
-            return saved
-        if not overwrite:
+        if self.partial.exists() and resume and saved is not None:
+            self.progress |= saved
+        elif self.partial.exists() and not overwrite:
             raise ActPRMError(
-                f"{self._partial} holds unfinished work; pass --resume, or --overwrite it"
+                f"{self.partial} holds unfinished work; pass --resume, or --overwrite it"
             )
-        return None
 
-    def begin(self, job: dict[str, Any], *, weights: str | None = None) -> None:
-        """Go on with this job, which must be the one that was begun.
-
-        Args:
-            job: what decides the lines, as JSON values.
-            weights: a digest of the model's files. Older progress files have none to compare.
-        """
-        self._check_open()
-        saved = self._saved or {"job": job, "episodes": 0, "bytes": 0}
-        changed = [key for key in job if saved["job"].get(key) != job[key]]
-        changed += ["weights"] * (saved.get("weights") not in (None, weights))
-        if changed:
+    def begin(self, job: dict[str, Any]) -> None:
+        """Go on with this job, which must be the one that was begun. It holds JSON values."""
+        if changed := changed_keys(self.progress["job"], job):
             raise ActPRMError(
-                f"{self._partial} was begun with other {' and '.join(dict.fromkeys(changed))}; "
-                "give the same, or start again with --overwrite and without --resume"
+                f"{self.partial} was begun with other {changed}; give the same, or start again "
+                "with --overwrite and without --resume"
             )
-        self._job, self._weights, self.done, size = job, weights, saved["episodes"], saved["bytes"]
-        if size and self._partial.stat().st_size < size:
-            raise ActPRMError(f"{self._partial} was cut short; start again with --overwrite")
-        self._note(size)
-        with naming_failures(self._partial), open_private(self._partial, "ab") as file:
-            keep_stricter_mode(self._target, self._partial)
+        if (size := self.progress["bytes"]) and self.partial.stat().st_size < size:
+            raise ActPRMError(f"{self.partial} was cut short; start again with --overwrite")
+        self._save(job=job)
+        with naming_failures(self.partial), open_private(self.partial, "ab") as file:
+            keep_stricter_mode(self._target, self.partial)
             file.truncate(size)
 
-    def _check_open(self) -> None:
-        if not self._unlock.alive:
-            raise ActPRMError(f"{self._path} was closed, or another job has taken it over")
+    def _save(self, **changes: Any) -> None:
+        self.progress = {key: self.progress[key] for key in (*_PROGRESS_FIELDS, "steps")} | changes
+        write_versioned(self._progress_file, FORMAT_VERSION, self.progress)
 
-    def _note(self, size: int) -> None:
-        fields = {"job": self._job, "episodes": self.done, "bytes": size, "weights": self._weights}
-        write_versioned(self._progress, FORMAT_VERSION, fields)
-
-    def add(self, lines: str) -> None:
-        """Append one episode's lines."""
-        self._check_open()
-        with naming_failures(self._partial), open_private(self._partial, "ab") as file:
-            file.write(lines.encode(errors="backslashreplace"))
+    def add(self, episodes: list[str], steps: list[Any]) -> None:
+        """Append these episodes' lines, and store the ``steps`` that are done of later ones."""
+        with naming_failures(self.partial), open_private(self.partial, "ab") as file:
+            file.write("".join(episodes).encode(errors="backslashreplace"))
             file.flush()
             os.fsync(file.fileno())
             size = file.tell()
-        self.done += 1
-        self._note(size)
+        self._save(episodes=self.progress["episodes"] + len(episodes), bytes=size, steps=steps)
 
     def finish(self) -> None:
-        self._check_open()
         with naming_failures(self._path):
-            shutil.move(self._partial, self._target)  # A link may lead to another file system.
-        self._progress.unlink()
-        self.close()
-
-    def close(self) -> None:
-        """Let another job have the file."""
-        self._unlock()
+            shutil.move(self.partial, self._target)  # A link may lead to another file system.
+        self._progress_file.unlink()

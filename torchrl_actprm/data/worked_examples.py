@@ -18,11 +18,16 @@ BUILT_IN = ("generic", "babyai", "babyai-local", "babyai-goto", "lookup")
 class WorkedExample:
     """An observation, the action taken on it, and the thought that leads from one to the other.
 
+    Args:
+        observation: what the agent saw.
+        thought: the reasoning that the example shows.
+        action: what the agent then did.
+
     Examples:
+        >>> from torchrl_actprm.data import Message, WorkedExample
         >>> action = Message("assistant", "light the lamp")
-        >>> example = WorkedExample(observation="Dark.", thought="I need light.", action=action)
-        >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-        >>> sampler = ThoughtSampler(lm, examples=[example])
+        >>> WorkedExample(observation="Dark.", thought="I need light.", action=action).thought
+        'I need light.'
     """
 
     observation: str
@@ -52,7 +57,11 @@ def read_examples(source: PathLike = "generic") -> tuple[WorkedExample, ...]:
     The file is JSONL or a JSON list. A record has an ``observation``, a ``thought`` and an
     ``action``, which is a plain reply or a call such as ``{"name": "ls", "arguments": {}}``.
 
+    Args:
+        source: the file, or the name of a set.
+
     Examples:
+        >>> from torchrl_actprm.data import read_examples
         >>> read_examples("babyai")[0].action.role
         'assistant'
     """

@@ -5,7 +5,6 @@ from collections import defaultdict, deque
 from statistics import fmean
 
 from torchrl_actprm._errors import ActPRMWarning
-from torchrl_actprm.settings import ActPRMSettings
 
 _UPDATES = 5
 _FLAT_SHARE = 0.98
@@ -49,9 +48,9 @@ class CollapseCheck:
 class FlatnessCheck:
     """Watches whether the rewards still tell a step's thoughts apart."""
 
-    def __init__(self, settings: ActPRMSettings) -> None:
-        self._thoughts, self._watch = settings.num_thoughts, _Watch()
-        advice = "the exact reward" if settings.reward == "mean" else "more varied thoughts"
+    def __init__(self, num_thoughts: int, reward: str | None) -> None:
+        self._thoughts, self._watch = num_thoughts, _Watch()
+        advice = "the exact reward" if reward == "mean" else "more varied thoughts"
         self._text = (
             "the thoughts of a step earn all but equal rewards, so the reward barely tells them "
             f"apart; try {advice}, or tool calls only"

@@ -16,7 +16,7 @@ from torchrl_actprm.data.conversation import Conversation, Episode, Message
 from torchrl_actprm.data.reply import Thought
 from torchrl_actprm.data.tasks import task_ids
 from torchrl_actprm.data.values import Record
-from torchrl_actprm.data.worked_examples import read_examples
+from torchrl_actprm.data.worked_examples import WorkedExample
 from torchrl_actprm.envs import LogReplayEnv, make_env
 from torchrl_actprm.envs.registry import action_options
 from torchrl_actprm.envs.replay import steps_of
@@ -25,10 +25,17 @@ from torchrl_actprm.evaluation.diagnostics import dependence, grounding
 from torchrl_actprm.evaluation.live import evaluate
 from torchrl_actprm.evaluation.metrics import thought_metrics
 from torchrl_actprm.lm.model import LanguageModel
-from torchrl_actprm.modules import ActionLikelihood, ActionScorer, Agent
-from torchrl_actprm.modules.factories import make_sampler
+from torchrl_actprm.modules import (
+    ActionLikelihood,
+    ActionScorer,
+    Agent,
+    LoggedPolicy,
+    Proposer,
+    ThoughtSampler,
+)
+from torchrl_actprm.objectives import SFTLoss
 from torchrl_actprm.runs.samples import STEPS, MetricsAndSamples, episode_samples, step_samples
-from torchrl_actprm.settings import ActPRMSettings, LogSettings
+from torchrl_actprm.settings.common import EVAL_TEMPERATURE, LiveValidation, LogSettings
 
 LIVE_ROWS = 32
 _STRETCH = 4  # Steps in a row, so that the later ones have the model's own thoughts behind them.
@@ -41,12 +48,13 @@ _FIGURES = {
 
 def spread_steps(episodes: Sequence[Episode], settings: LogSettings) -> list[Episode]:
     """Episodes whose only steps are ``eval_steps`` of theirs, in stretches spread over them all."""
+    steps = settings.steps
     places = [
         (number, index)
         for number, episode in enumerate(episodes)
-        for index in steps_of(episode, calls_only=settings.calls_only)[: settings.max_turns]
+        for index in steps_of(episode, calls_only=steps.calls_only)[: steps.max_turns]
     ]
-    count = min(settings.eval_steps, len(places))
+    count = min(settings.validation.eval_steps, len(places))
     gaps, skipped = max(1, (count - 1) // _STRETCH), len(places) - count
     chosen = {places[step + step // _STRETCH * skipped // gaps] for step in range(count)}
 
@@ -69,12 +77,36 @@ def _swapped(lm: LanguageModel, steps: TensorDictBase, earlier: Sequence[Thought
     return list(map(math.exp, ActionLikelihood(lm).log_rewards(states, others, actions)))
 
 
-def score_held_out(
+def _replay(episodes: Sequence[Episode], settings: LogSettings, *, thoughts: bool) -> LogReplayEnv:
+    chosen = spread_steps(episodes, settings)
+    return LogReplayEnv(
+        chosen,
+        num_envs=min(settings.options()["num_envs"] or 1, len(chosen)),
+        calls_only=settings.steps.calls_only,
+        thoughts=thoughts,
+        max_episodes=len(chosen),
+        seed=settings.seed,
+    )
+
+
+def score_logged(
+    lm: LanguageModel, episodes: Sequence[Episode], settings: LogSettings, *, think: bool
+) -> MetricsAndSamples:
+    """The logged replies' mean likelihood a token, with or without the logs' own thoughts."""
+    loss, scores = SFTLoss(lm, think=think), []
+    for steps in play(_replay(episodes, settings, thoughts=think), LoggedPolicy()):
+        scores += lm.score(loss.spans(steps))
+    likelihood = fmean(float(score.mean().exp()) for score in scores)
+    return MetricsAndSamples({"likelihood_logged": likelihood, "steps": len(scores)})
+
+
+def score_thoughts(
     lm: LanguageModel,
     episodes: Sequence[Episode],
-    settings: ActPRMSettings,
+    settings: LogSettings,
     *,
-    hindsight: bool = True,
+    examples: Sequence[WorkedExample] = (),
+    hindsight: Proposer | None = None,
 ) -> MetricsAndSamples:
     """The logged actions' mean likelihood a token, after one thought of each kind.
 
@@ -82,18 +114,14 @@ def score_held_out(
     action reaches the state figure.
     """
     scorer = ActionScorer(lm)
-    modules = [make_sampler(lm, settings, proposal="state", num_thoughts=1), scorer]
-    if hindsight:
-        copy = TensorDictModule(lambda x: x, ["candidate_log_reward"], ["hindsight_log_reward"])
-        modules[:0] = make_sampler(lm, settings, proposal="hindsight", num_thoughts=1), scorer, copy
-    chosen = spread_steps(episodes, settings)
-    env = LogReplayEnv(
-        chosen,
-        num_envs=min(settings.episodes_at_once, len(chosen)),
-        calls_only=settings.calls_only,
-        max_episodes=len(chosen),
-        seed=settings.seed,
+    sampler = ThoughtSampler(
+        lm, num_thoughts=1, proposal="state", temperature=EVAL_TEMPERATURE, seed=settings.seed
     )
+    modules = [sampler, scorer]
+    if hindsight is not None:
+        copy = TensorDictModule(lambda x: x, ["candidate_log_reward"], ["hindsight_log_reward"])
+        modules[:0] = hindsight, scorer, copy
+    env = _replay(episodes, settings, thoughts=False)
     figures: defaultdict[str, list[float]] = defaultdict(list)
     states, thoughts, shown = list[Conversation](), list[Thought](), list[Record]()
     for steps in play(env, TensorDictSequential(*modules)):
@@ -107,7 +135,7 @@ def score_held_out(
     if (swapped := metrics.get("likelihood_swapped")) is not None:
         metrics["thought_dependence"] = dependence(metrics["likelihood_state"], swapped)
     pairs = [(state, thought.text) for state, thought in zip(states, thoughts, strict=True)]
-    metrics |= thought_metrics(thoughts) | grounding(pairs, read_examples(settings.examples))
+    metrics |= thought_metrics(thoughts) | grounding(pairs, examples)
     return MetricsAndSamples(metrics | {"steps": len(thoughts)}, {"steps": shown[:STEPS]})
 
 
@@ -117,15 +145,15 @@ def live_rows(lm: LanguageModel) -> int:
 
 
 def validation_env(
-    name: str, settings: LogSettings, *, tools: bool, trained: Sequence[Episode] = (), rows: int = 1
+    live: LiveValidation, *, tools: bool, trained: Sequence[Episode] = (), rows: int = 1
 ) -> WorldEnv:
     env = make_env(
-        name,
-        num_envs=min(settings.env_episodes, rows),
+        live.value,
+        num_envs=min(live.env_episodes, rows),
         split="validation",
-        max_turns=settings.env_max_turns,
-        max_episodes=settings.env_episodes,
-        **action_options(name, tools=tools),
+        max_turns=live.env_max_turns,
+        max_episodes=live.env_episodes,
+        **action_options(live.value, tools=tools),
     )
     env.leave_out(task_ids(trained).__contains__)
     return env

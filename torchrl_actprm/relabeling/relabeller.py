@@ -3,14 +3,15 @@
 import json
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from torchrl_actprm._errors import check_range
+from torchrl_actprm._errors import ActPRMError, check_range, require
 from torchrl_actprm._progress import progress_bar
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm._tensordicts import get_objects, stack_objects
@@ -18,25 +19,68 @@ from torchrl_actprm.data.conversation import Conversation, Episode, Message
 from torchrl_actprm.data.scores import NO_THOUGHT_SCORE, SCORE, THOUGHTS
 from torchrl_actprm.data.values import dumps
 from torchrl_actprm.envs.replay import steps_of
-from torchrl_actprm.modules import ActionScorer, Proposer
-from torchrl_actprm.runs.preflight import check_actions, sampler_fit_check
-from torchrl_actprm.settings import check_ray
+from torchrl_actprm.lm import LanguageModel
+from torchrl_actprm.lm.chat.fitting import FitCheck
+from torchrl_actprm.modules import ActionScorer, EndpointTeacher, Proposer, ThoughtSampler
+from torchrl_actprm.relabeling.parts import size_of, weighted_tokens
+from torchrl_actprm.runs.preflight import check_actions
 
 _AHEAD = 4  # The most episodes per row that are started but not yet saved.
+
+
+class Label(NamedTuple):
+    """What was written into one message of the episode with this number."""
+
+    episode: int
+    message: int
+    thought: str | None
+    extra: str
+
+
+class Progress(NamedTuple):
+    """What one batch of steps did.
+
+    Attributes:
+        finished: the episodes that are whole now, in order.
+        unfinished: all the labels of later episodes so far.
+        steps: how many steps it labelled.
+        tokens: what the models computed for them, each weighted by its size.
+    """
+
+    finished: list[Episode]
+    unfinished: list[Label]
+    steps: int
+    tokens: float
 
 
 @dataclass
 class _OpenEpisode:
     number: int
     episode: Episode
-    written: list[Message]
     shown: list[Message]
     steps: deque[int]
+    labels: list[Label]
+
+    def add(self, label: Label) -> None:
+        self.steps.remove(label.message)
+        self.shown[label.message] = replace(self.shown[label.message], thought=label.thought)
+        self.labels.append(label)
+
+
+def with_labels(episode: Episode, labels: Iterable[Label]) -> Episode:
+    messages = list(episode.messages)
+    for _, index, thought, extra in labels:
+        messages[index] = replace(messages[index], thought=thought, extra=extra)
+    return replace(episode, messages=tuple(messages))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Relabeller:
-    """Streams episodes through a sampler and a scorer. The arguments are those of ``relabel``."""
+    """Streams episodes through a proposer and a scorer. Most arguments are those of ``relabel``.
+
+    Args:
+        served_size: the parameters of a served teacher. By default, as many as the scorer's model.
+    """
 
     sampler: Proposer
     scorer: ActionScorer
@@ -48,24 +92,40 @@ class Relabeller:
     max_turns: int | None = None
     workers: int = 0
     ray: str | None = None
+    served_size: float | None = None
 
     def __post_init__(self) -> None:
         check_range("num_envs", self.num_envs, 1)
         check_range("top_k", self.top_k, 1, self.sampler.num_thoughts)
-        check_ray(self.workers, self.ray)
+        check_range("workers", self.workers, 0)
+        if (self.workers > 0) != (self.ray is not None):
+            raise ActPRMError("workers and ray go together here, as in --workers 2 --ray local")
+        if self.ray is not None:
+            require("ray")
 
     def steps(self, episode: Episode) -> list[int]:
         steps = steps_of(episode, calls_only=self.calls_only)[: self.max_turns]
         return [i for i in steps if not (self.only_missing and episode.messages[i].logged_thought)]
 
-    def _open(self, number: int, episode: Episode) -> _OpenEpisode:
-        shown = [message.shown(thoughts=self.only_missing) for message in episode.messages]
-        return _OpenEpisode(
-            number, episode, list(episode.messages), shown, deque(self.steps(episode))
-        )
+    def _tokens(self) -> float:
+        student = self.scorer.lm
+        parts = {*self.sampler.modules(), *self.scorer.modules()}
+        local = sum(weighted_tokens(m, student) for m in parts if isinstance(m, LanguageModel))
+        if not isinstance(self.sampler, EndpointTeacher):
+            return local
+        weight = 1.0 if self.served_size is None else self.served_size / size_of(student)
+        return local + weight * self.sampler.endpoint.tokens
 
-    def _labelled(self, message: Message, step: TensorDictBase) -> Message:
-        extra = json.loads(message.extra)
+    def _open(self, number: int, episode: Episode, known: Sequence[Label]) -> _OpenEpisode:
+        shown = [message.shown(thoughts=self.only_missing) for message in episode.messages]
+        work = _OpenEpisode(number, episode, shown, deque(self.steps(episode)), [])
+        for label in known:
+            if label.episode == number:
+                work.add(label)
+        return work
+
+    def _label(self, work: _OpenEpisode, index: int, step: TensorDictBase) -> Label:
+        extra = json.loads(work.episode.messages[index].extra)
         for name in (THOUGHTS, SCORE, NO_THOUGHT_SCORE):
             extra.pop(name, None)  # An earlier relabelling's.
         if self.scores:
@@ -80,11 +140,11 @@ class Relabeller:
                 for i in ranks[: self.top_k]
             ]
         thought = get_objects(step, "action")[0].message.thought
-        return replace(message, thought=thought, extra=dumps(extra))
+        return Label(work.number, index, thought, dumps(extra))
 
     @torch.no_grad()
     def _step(self, works: Sequence[_OpenEpisode]) -> None:
-        size, places = [len(works)], [work.steps.popleft() for work in works]
+        size, places = [len(works)], [work.steps[0] for work in works]
         pairs = list(zip(works, places, strict=True))
         states = [Conversation(tuple(w.shown[:i]), tools=w.episode.tools) for w, i in pairs]
         batch = TensorDict(
@@ -96,38 +156,55 @@ class Relabeller:
             batch_size=size,
         )
         for (work, i), step in zip(pairs, self.scorer(self.sampler(batch)).unbind(0), strict=True):
-            work.written[i] = self._labelled(work.written[i], step)
-            work.shown[i] = replace(work.shown[i], thought=work.written[i].thought)
+            work.add(self._label(work, i, step))
 
     def stream(
-        self, episodes: Iterable[Episode], advance: Callable[[int], None], *, skip: int = 0
-    ) -> Iterator[Episode]:
-        """In order, after the first ``skip``. An episode's thoughts are seeded by its number."""
-        upcoming = islice(enumerate(episodes), skip, None)
+        self, episodes: Iterable[Episode], *, skip: int = 0, known: Iterable[Any] = ()
+    ) -> Iterator[Progress]:
+        """Label the episodes after the first ``skip``, but for the steps that are ``known``.
+
+        An episode's thoughts are seeded by its number, so they do not depend on where work stopped.
+        """
+        upcoming, labels = islice(enumerate(episodes), skip, None), [Label(*x) for x in known]
         if self.ray is None:
-            return self.numbered(upcoming, advance)
-        from torchrl_actprm.relabeling.remote import relabel_remotely
+            return self._stream(upcoming, labels)
+        from torchrl_actprm.relabeling.remote import map_on_ray
 
-        return relabel_remotely(self, self.ray, upcoming, advance)
+        def label_part(part: list[tuple[int, Episode]]) -> Progress:
+            batches = list(self._stream(iter(part), labels))
+            return Progress(
+                [episode for batch in batches for episode in batch.finished],
+                [label for label in labels if label.episode > part[-1][0]],
+                sum(batch.steps for batch in batches),
+                sum(batch.tokens for batch in batches),
+            )
 
-    def numbered(
-        self, upcoming: Iterator[tuple[int, Episode]], advance: Callable[[int], None]
-    ) -> Iterator[Episode]:
-        """The same in this process, of episodes that come with their numbers."""
+        parts = iter(lambda: list(islice(upcoming, self.num_envs)), [])
+        return map_on_ray(
+            label_part, parts, address=self.ray, workers=self.workers, model=self.scorer
+        )
+
+    def _stream(
+        self, upcoming: Iterator[tuple[int, Episode]], known: Sequence[Label]
+    ) -> Iterator[Progress]:
         begun: deque[_OpenEpisode] = deque()
         while True:
             active = [work for work in begun if work.steps]
             has_room = len(active) < self.num_envs and len(begun) < _AHEAD * self.num_envs
             if has_room and (numbered := next(upcoming, None)) is not None:
-                begun.append(self._open(*numbered))
-            elif active:
-                self._step(active)
-                advance(len(active))
-            else:
+                begun.append(self._open(*numbered, known))
+                continue
+            if not begun:
                 return
+            before, finished, latest = self._tokens(), [], begun[-1].number
+            if active:
+                self._step(active)
             while begun and not begun[0].steps:
                 work = begun.popleft()
-                yield replace(work.episode, messages=tuple(work.written))
+                finished.append(with_labels(work.episode, work.labels))
+            unfinished = [label for work in begun for label in work.labels]
+            unfinished += (label for label in known if label.episode > latest)
+            yield Progress(finished, unfinished, len(active), self._tokens() - before)
 
 
 def relabel(
@@ -162,13 +239,18 @@ def relabel(
         progress: whether to show progress on stderr.
 
     Examples:
+        >>> from torchrl_actprm.data import Episode, Message
+        >>> from torchrl_actprm.lm import LanguageModel
+        >>> from torchrl_actprm.modules import ActionScorer, ThoughtSampler
+        >>> from torchrl_actprm.trainers import relabel
         >>> lm = LanguageModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> log = Episode((Message("user", "Hello?"), Message("assistant", "Hi.")))
         >>> action = relabel([log], ThoughtSampler(lm), ActionScorer(lm))[0].messages[1]
         >>> action.content, action.thought is not None
         ('Hi.', True)
     """
-    fit = sampler_fit_check(scorer.lm.chat, sampler)
+    in_hindsight = isinstance(sampler, ThoughtSampler) and sampler.proposal == "hindsight"
+    fit = FitCheck(scorer.lm.chat, examples=sampler.examples if in_hindsight else None)
     check_actions(scorer.lm, episodes, calls_only=calls_only, fit=fit)
     job = Relabeller(
         sampler=sampler,
@@ -181,6 +263,9 @@ def relabel(
         workers=workers,
         ray=ray,
     )
-    total = sum(len(job.steps(episode)) for episode in episodes)
+    total, labelled = sum(len(job.steps(episode)) for episode in episodes), []
     with progress_bar("Relabelling", total, show=progress) as advance:
-        return list(job.stream(episodes, advance))
+        for batch in job.stream(episodes):
+            labelled += batch.finished
+            advance(batch.steps)
+    return labelled

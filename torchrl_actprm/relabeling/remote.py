@@ -1,38 +1,34 @@
-"""Relabelling on Ray workers.
+"""Sharing work among Ray workers.
 
-An episode's thoughts are seeded by its number, and a worker keeps nothing between its calls. So Ray
-may restart a dead one and repeat its call, and each episode still comes back once, and the same.
+A worker keeps nothing between its calls. So Ray may restart a dead one and repeat its call, and
+each result still comes back once.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import ray
+from torch import nn
 
 from torchrl_actprm._errors import ErrorHint
 from torchrl_actprm.collectors import cluster
-from torchrl_actprm.data.conversation import Episode
 
-if TYPE_CHECKING:
-    from torchrl_actprm.relabeling.relabeller import Relabeller
-
+Part = TypeVar("Part")
+Result = TypeVar("Result")
 _RETRIES = 3
 _AHEAD = 4  # The most calls per worker that are running or waiting to be yielded.
 
 
 class _RelabelWorker:
-    def __init__(self, job: cluster.RayHandle) -> None:
-        self._job = job()
+    def __init__(self, work: cluster.RayHandle) -> None:
+        self._work = work()
 
-    def relabel(self, numbered: list[tuple[int, Episode]]) -> tuple[list[Episode], int]:
-        """With the number of their steps."""
-        steps: list[int] = []
-        return list(self._job.numbered(iter(numbered), steps.append)), sum(steps)
+    def relabel(self, part: Any) -> Any:
+        return self._work(part)
 
 
-def _in_order(workers: list[Any], parts: Iterator[Any]) -> Iterator[tuple[list[Episode], int]]:
+def _in_order(workers: list[Any], parts: Iterator[Any]) -> Iterator[Any]:
     calls: deque[Any] = deque()
     busy: dict[Any, Any] = {}
     while True:
@@ -47,27 +43,27 @@ def _in_order(workers: list[Any], parts: Iterator[Any]) -> Iterator[tuple[list[E
             yield ray.get(calls.popleft())
 
 
-def relabel_remotely(
-    job: "Relabeller",
+def map_on_ray(
+    work: Callable[[Part], Result],
+    parts: Iterator[Part],
+    *,
     address: str,
-    upcoming: Iterator[tuple[int, Episode]],
-    advance: Callable[[int], None],
-) -> Iterator[Episode]:
-    parts = iter(lambda: list(islice(upcoming, job.num_envs)), [])
+    workers: int,
+    model: nn.Module,
+) -> Iterator[Result]:
+    """``work`` of each part, in order. The ``model`` that it runs says what a worker needs."""
     with cluster.connected(address), cluster.plain_errors():
-        needs = cluster.resources(job.scorer, job.workers)
+        needs = cluster.resources(model, workers)
         remote: Any = ray.remote(max_restarts=-1, max_task_retries=_RETRIES, **needs)(
             _RelabelWorker
         )
-        handle = cluster.RayHandle.of(job, job.workers)
-        workers = [remote.remote(handle) for _ in range(job.workers)]
+        handle = cluster.RayHandle.of(work, workers)
+        actors = [remote.remote(handle) for _ in range(workers)]
         try:
-            for episodes, steps in _in_order(workers, parts):
-                advance(steps)
-                yield from episodes
+            yield from _in_order(actors, parts)
         except ray.exceptions.RayActorError as error:
             error.add_note(ErrorHint("A Ray worker keeps dying. If for memory, lower --num-envs."))
             raise
         finally:
-            for worker in workers:
-                ray.kill(worker)
+            for actor in actors:
+                ray.kill(actor)

@@ -1,4 +1,4 @@
-"""Training on stored labels: which steps are kept, and the policy that reads their thoughts."""
+"""From stored labels to the steps that later stages learn from."""
 
 import json
 from collections.abc import Sequence
@@ -8,21 +8,16 @@ from statistics import fmean
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.conversation import Conversation, Episode, Message
-from torchrl_actprm.data.reply import Thought
-from torchrl_actprm.data.scores import NO_THOUGHT_SCORE, THOUGHTS, ScoredStep, best_explained
-from torchrl_actprm.data.values import Record, dumps
+from torchrl_actprm.data.scores import SCORE
+from torchrl_actprm.data.values import Record
 from torchrl_actprm.data.worked_examples import read_examples
 from torchrl_actprm.envs.replay import steps_of
 from torchrl_actprm.evaluation.diagnostics import Judge
-from torchrl_actprm.modules import Proposer, ThoughtReward
-from torchrl_actprm.settings import ActPRMSettings
+from torchrl_actprm.runs.samples import STEPS, label_sample
+from torchrl_actprm.settings.relabel import RelabelSettings
 
 
-def _sole_label(thought: str) -> str:
-    return dumps({THOUGHTS: [{"text": thought, "log_likelihood": 0.0}], NO_THOUGHT_SCORE: 0.0})
-
-
-def example_steps(log: Episode, settings: ActPRMSettings) -> list[Episode]:
+def example_steps(log: Episode, settings: RelabelSettings) -> list[Episode]:
     """The worked examples as labelled steps, under this log's system prompt and tools.
 
     They may be the only steps to show a rare kind of thought, such as that a thing is absent. The
@@ -32,99 +27,74 @@ def example_steps(log: Episode, settings: ActPRMSettings) -> list[Episode]:
     system = tuple(takewhile(lambda message: message.role == "system", log.messages))
     return [
         Episode(
-            (
-                *system,
-                Message("user", e.observation),
-                replace(e.action, extra=_sole_label(e.thought)),
-            ),
+            (*system, Message("user", e.observation), e.action.action(thought=e.thought)),
             tools=log.tools,
         )
         for e in examples
-        if e.action.tool_calls or not settings.calls_only
+        if e.action.tool_calls or not settings.steps.calls_only
     ]
 
 
 @dataclass(frozen=True)
 class KeptSteps:
-    """Labelled episodes whose only steps are those to train on, and figures about them."""
+    """What a relabel stage hands on.
+
+    Args:
+        episodes: labelled logs whose only steps are those to train on.
+        figures: how many ``steps`` were labelled and ``kept``, and the shares that are true.
+        samples: a few kept steps with their candidates, for the report.
+    """
 
     episodes: list[Episode]
     figures: Record
+    samples: list[Record]
+
+
+def _is_labelled(message: Message) -> bool:
+    return message.role == "assistant" and SCORE in json.loads(message.extra)
+
+
+def _for_training(message: Message) -> Message:
+    if message.role != "assistant":
+        return message
+    if not _is_labelled(message):
+        return replace(message.action(), trained=False, extra="{}")
+    return replace(message.action(thought=message.thought), extra="{}")
+
+
+def _with_thoughts(episodes: Sequence[Episode]) -> list[tuple[Conversation, Message]]:
+    return [
+        (Conversation(episode.messages[:index], tools=episode.tools), message)
+        for episode in episodes
+        for index, message in enumerate(episode.messages)
+        if _is_labelled(message) and message.thought
+    ]
+
+
+def _true_share(steps: Sequence[tuple[Conversation, Message]], judge: Judge | None) -> float | None:
+    verdicts = (judge(state, step.thought or "") for state, step in steps if judge is not None)
+    known = [verdict for verdict in verdicts if verdict is not None]
+    return fmean(known) if known else None
 
 
 def keep_steps(
-    labelled: Sequence[Episode], settings: ActPRMSettings, judge: Judge | None = None
+    labelled: Sequence[Episode], settings: RelabelSettings, judge: Judge | None = None
 ) -> KeptSteps:
-    """Apply ``keep`` and ``unkept``. A step for which no thought was proposed is never kept."""
-    places = [
-        (number, index)
-        for number, episode in enumerate(labelled)
-        for index in steps_of(episode, calls_only=settings.calls_only)[: settings.max_turns]
-    ]
-    steps = [ScoredStep.of(labelled[number].messages[index]) for number, index in places]
-    if not (kept := {places[step] for step in best_explained(steps, settings.keep)}):
+    """Apply the settings' filter. A step for which no thought was proposed is never kept."""
+    rule = settings.thought_filter
+    if not any(verdicts := rule.verdicts(labelled)):
         raise ActPRMError(
-            f"none of the {len(places)} labelled steps has a usable thought; if the teacher's "
+            f"none of the {len(verdicts)} labelled steps has a thought to keep; if the teacher's "
             "replies were cut, raise thought_tokens"
         )
-    acted = set(places) if settings.unkept == "action" else set()
-
-    def marked(number: int, index: int, message: Message) -> Message:
-        if message.role != "assistant" or (number, index) in kept:
-            return message
-        return replace(message, trained=(number, index) in acted, extra=_sole_label(""))
-
-    def true_share(chosen: Sequence[tuple[int, int]]) -> float | None:
-        verdicts = [
-            judge(Conversation(e.messages[:i], tools=e.tools), e.messages[i].thought or "")
-            for e, i in ((labelled[number], index) for number, index in chosen)
-            if judge is not None
-        ]
-        known = [verdict for verdict in verdicts if verdict is not None]
-        return fmean(known) if known else None
-
-    episodes = [
-        replace(e, messages=tuple(marked(n, i, m) for i, m in enumerate(e.messages)))
-        for n, e in enumerate(labelled)
-    ]
-    figures = {"steps": len(places), "kept": len(kept)}
-    return KeptSteps(
-        [episode for episode in episodes if steps_of(episode, calls_only=settings.calls_only)],
-        figures | {"true": true_share(places), "kept_true": true_share(sorted(kept))},
-    )
-
-
-class StoredThoughts(Proposer):
-    """The candidates that labelling wrote into each logged action."""
-
-    def propose(
-        self,
-        states: Sequence[Conversation],
-        actions: Sequence[Message | None],
-        seeds: Sequence[int],
-    ) -> Sequence[Sequence[str | Thought]]:
-        stored = (json.loads(action.extra)[THOUGHTS] for action in actions if action is not None)
-        return [
-            [Thought(text=each["text"], proposal="hindsight") for each in group] for group in stored
-        ]
-
-
-class StoredScores(ThoughtReward):
-    """Their scores, by their place in the group of ``num_thoughts``."""
-
-    def __init__(self, num_thoughts: int) -> None:
-        super().__init__()
-        self._count = num_thoughts
-
-    def log_rewards(
-        self,
-        states: Sequence[Conversation],
-        thoughts: Sequence[Thought],
-        actions: Sequence[Message],
-    ) -> Sequence[float]:
-        scores = []
-        for action in actions[:: self._count + 1]:
-            extra = json.loads(action.extra)
-            stored = [each["log_likelihood"] for each in extra[THOUGHTS]]
-            scores += [*(stored * self._count)[: self._count], extra[NO_THOUGHT_SCORE]]
-        return scores
+    kept = _with_thoughts(filtered := list(rule.apply(labelled, verdicts)))
+    episodes = [replace(e, messages=tuple(map(_for_training, e.messages))) for e in filtered]
+    episodes = [e for e in episodes if steps_of(e, calls_only=settings.steps.calls_only)]
+    figures = {
+        "steps": len(verdicts),
+        "kept": len(kept),
+        "true": _true_share(_with_thoughts(labelled), judge),
+        "kept_true": _true_share(kept, judge),
+    }
+    samples = [label_sample(state.messages, step) for state, step in kept[:STEPS]]
+    return KeptSteps(episodes + example_steps(labelled[0], settings), figures, samples)

@@ -1,5 +1,6 @@
-"""Help with worked examples: picking varied steps for them, and warning of a poor set."""
+"""Worked examples and the logs: picking steps for them, and finding the steps that they show."""
 
+import json
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -8,11 +9,13 @@ from torchrl_actprm._errors import ActPRMWarning
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm.data.conversation import Conversation, Episode, Message, as_text, task_length
 from torchrl_actprm.data.scores import action_kind
+from torchrl_actprm.data.tool_calls import arguments_of
 from torchrl_actprm.data.worked_examples import WorkedExample
 from torchrl_actprm.envs.replay import steps_of
 
 _POOL = 50  # Steps of one kind of action that are considered.
 _TURNS, _CHARS = 3, 600
+_MARK = 200  # The characters of a message by which an example is traced to it.
 
 
 def _actions(episodes: Sequence[Episode], calls_only: bool) -> Iterator[tuple[Episode, int]]:
@@ -48,6 +51,24 @@ def observation_of(state: Conversation) -> str:
     return "\n\n".join(texts)
 
 
+def is_source_of(examples: Sequence[WorkedExample], episode: Episode) -> bool:
+    """Whether an example shows one of this episode's steps, even if it was shortened since."""
+    head = task_length(episode.messages)
+    for index in episode.step_indices:
+        action, before = _words(episode.messages[index].action()), episode.messages[:index]
+        for example in (each for each in examples if _words(each.action) == action):
+            shown, (*_, latest) = " ".join(example.observation.split()), before
+            marks = (_words(m)[:_MARK] for m in (*before[head - 1 : head], latest))
+            if all(mark in shown for mark in marks) or any(shown in _words(m) for m in before):
+                return True
+    return False
+
+
+def _words(message: Message) -> str:
+    calls = [(call.name, arguments_of(call)) for call in message.tool_calls]
+    return json.dumps(calls, sort_keys=True) if calls else " ".join(as_text(message).split())
+
+
 def varied_steps(
     episodes: Sequence[Episode], count: int, *, calls_only: bool = False, seed: int = 0
 ) -> list[tuple[Conversation, Message]]:
@@ -80,5 +101,6 @@ def varied_steps(
         pool = queue.pop(0)
         picked.append(pool.pop(min(range(len(pool)), key=lambda place: overlap(pool[place]))))
         taken.append(words(picked[-1]))
-        queue += [pool] if pool else []
+        if pool:
+            queue.append(pool)
     return [(state_of(step), step[0].messages[step[1]].action()) for step in picked]

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from torchrl_actprm.comparison import summary
 from torchrl_actprm.comparison.results import read_scores, summarise
-from torchrl_actprm.data.files import RUN_RECORD
 from torchrl_actprm.data.values import Record
 from torchrl_actprm.report.charts import axis, chart
 from torchrl_actprm.report.runs import THOUGHT_CHECKS, played, progress, run_view
+from torchrl_actprm.runs.record import RECORD
 from torchrl_actprm.trainers import Run
 
 _CURVES = {
@@ -36,8 +36,8 @@ def _is_kept(run: Run, results: Record) -> bool:
 
 def comparison_view(folder: Path, record: Record) -> Record:
     """With the steps of its first Act-PRM run, where it has one."""
-    results, env = summarise(folder, record), record["settings"]["env"]
-    runs = [Run(path.parent) for path in sorted(folder.glob(f"*/seed-*/{RUN_RECORD}"))]
+    env = (results := summarise(folder, record))["env"]
+    runs = [Run(path.parent) for path in sorted(folder.glob(f"*/seed-*/{RECORD}"))]
     curves = {run: run.metrics() for run in runs}
     kept = [run for run in runs if _is_kept(run, results)]
     charts = []

@@ -5,10 +5,10 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader
 
 from torchrl_actprm._files import PathLike, write_whole
-from torchrl_actprm.data.files import RUN_REPORT
 from torchrl_actprm.report.comparisons import comparison_view
 from torchrl_actprm.report.runs import run_view
-from torchrl_actprm.runs.folder import Run, read_record
+from torchrl_actprm.runs.folder import Run
+from torchrl_actprm.runs.record import REPORT, read_record
 
 
 def _number(value: float | None) -> str:
@@ -32,10 +32,13 @@ def write_report(run: PathLike) -> Path:
         loader=PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     templates.filters["number"] = _number
-    settings = record["settings"] | record["model"]["context"]
+    settings = dict(record["settings"]) | record["model"]["context"]
+    for number, stage in enumerate(stages := settings.pop("stages"), 1):
+        place = f"stage {number}: " if len(stages) > 1 else ""
+        settings |= {place + name: value for name, value in stage.items()}
     page = templates.get_template("page.html").render(
         view, name=folder.resolve().name, settings=settings
     )
-    with write_whole(folder / RUN_REPORT) as file:
+    with write_whole(folder / REPORT) as file:
         file.write(page)
-    return folder / RUN_REPORT
+    return folder / REPORT

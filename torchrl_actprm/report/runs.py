@@ -13,7 +13,7 @@ from torchrl_actprm.runs.loggers import Curves
 from torchrl_actprm.trainers import Run
 
 T = TypeVar("T")
-_KINDS = {"actprm": "Act-PRM", "sft": "Cloning", "rl": "Online RL"}
+_KINDS = {"relabel": "Labelling", "sft": "Cloning", "actprm": "Act-PRM", "rl": "Online RL"}
 THOUGHT_CHECKS = "Are the thoughts real?"
 _HEADLINES = {
     "Live success": {"validation/success_rate": "validation", "train/episode_success": "training"},
@@ -92,7 +92,7 @@ def played(title: str, env: str | None, episodes: list[Record]) -> Record:
 
 def _episodes(run: Run, validations: Mapping[int, Record]) -> list[Record]:
     """The most telling come first."""
-    env = run.record["data"].get("env") or run.record["settings"].get("env")
+    env = run.record["data"].get("env") or run.recipe().options().get("env")
     tests = [
         played(f"Test tasks, update {update}: {each['result']}", each["env"], each["episodes"])
         for update, each in run.samples("test").items()
@@ -123,20 +123,23 @@ def progress(run: Run, curves: Curves) -> str:
     done = max((curve[-1][0] for curve in curves.values()), default=0)
     if run.record.get("finished"):
         return f"{run.record['updates']} updates in {duration(run.record['seconds'])}"
-    planned = run.record["settings"]["updates"]
+    planned = run.recipe().updates
     return f"unfinished, at update {done}" + ("" if planned is None else f" of {planned}")
 
 
 def run_view(run: Run) -> Record:
     record, curves = run.record, run.metrics()
     trained, validations = run.samples("train"), run.samples("validation")
-    facts = [_KINDS[record["kind"]], record["model"]["base"], progress(run, curves)]
+    stages = ", then ".join(_KINDS[stage.kind] for stage in run.recipe().stages)
+    facts = [stages, record["model"]["base"], progress(run, curves)]
     if best := record.get("best"):
         facts.append(f"best model from update {best['update']}, by {best['picked_by']}")
     if labelling := record.get("labelling"):
         facts.append(f"{labelling['kept']} of {labelling['steps']} labelled steps kept")
-    if (handover := record.get("handover")) is not None:
-        facts.append(f"own thoughts after update {handover}")
+    ended = (
+        stage for stage in record.get("stages", [])[: record.get("stage")] if "updates" in stage
+    )
+    facts += (f"{_KINDS[stage['stage']]} until update {stage['updates']}" for stage in ended)
     steps = _kept(trained, "steps", 16)
     return {
         "facts": facts,

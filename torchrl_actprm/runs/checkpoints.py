@@ -18,8 +18,11 @@ import torch
 from torchrl.checkpoint import Checkpoint, CheckpointAdapter, CheckpointError, CheckpointRotation
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
+from torchrl_actprm._files import write_folder
+from torchrl_actprm.runs.migrations import upgrade_checkpoint
+from torchrl_actprm.runs.record import read_record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FOLDER = "checkpoints"
 _KEPT = 2
 _PAYLOAD = "state.pt"
@@ -63,7 +66,8 @@ def _read(path: Path) -> State:
     version = Checkpoint.manifest(path)["metadata"]["format_version"]
     if version > FORMAT_VERSION:
         raise ActPRMError(f"{path} has format {version}; upgrade torchrl_actprm to read it")
-    return _holding(None).load(path).values["state"]
+    state = _holding(None).load(path).values["state"]
+    return upgrade_checkpoint(state, read_record(path.parents[1])) if version == 1 else state
 
 
 def save(run: Path, update: int, state: State) -> None:
@@ -101,9 +105,20 @@ def load(run: Path) -> State | None:
             )
             warnings.warn(message, ActPRMWarning, stacklevel=2)
         return state
-    for bad, cause in damaged.items():
+    if damaged:
+        bad, cause = next(iter(damaged.items()))
         raise ActPRMError(
             f"{bad} is damaged ({cause}), and no earlier one is whole; remove {folder} to start "
             "over, or begin a new run with --from"
         )
     return None
+
+
+def save_start(run: Path, name: str, weights: list[torch.Tensor]) -> None:
+    """Keep the trainable weights that a later stage starts from."""
+    with write_folder(run / FOLDER / f"start-{name}") as folder:
+        torch.save(weights, folder / _PAYLOAD)
+
+
+def load_start(run: Path, name: str) -> list[torch.Tensor]:
+    return torch.load(run / FOLDER / f"start-{name}" / _PAYLOAD, "cpu", weights_only=True)

@@ -44,7 +44,8 @@ class Loggers:
 
     def __init__(self, run: Path, record: dict[str, Any]) -> None:
         self._files = loggers.CSVLogger(FOLDER, log_dir=str(run))
-        self._kind, self._other = record["settings"].get("logger"), None
+        named = (stage.get("logger", "csv") for stage in record["settings"]["stages"])
+        self._kind, self._other = next((name for name in named if name != "csv"), "csv"), None
         if self._kind == "tensorboard":
             self._other = loggers.TensorboardLogger("tensorboard", log_dir=str(run))
         elif self._kind == "wandb":

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import cast
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
 from torchrl_actprm.data import Episode, WorkedExample, read_examples
@@ -12,37 +11,24 @@ from torchrl_actprm.envs.replay import steps_of
 from torchrl_actprm.lm import Chat, LanguageModel
 from torchrl_actprm.lm.chat.fitting import FitCheck
 from torchrl_actprm.lm.memory import GIB
-from torchrl_actprm.modules import ThoughtSampler
-from torchrl_actprm.settings import ActPRMSettings, LogSettings, RLSettings, SFTSettings
+from torchrl_actprm.settings.common import StageSettings, TrainingSettings
+from torchrl_actprm.settings.recipe import Recipe
 
 _NAMED = 10
 _TAGS = ("<think>", "<tool_call>")
 
 
-def fit_check(chat: Chat, settings: LogSettings | None) -> FitCheck:
-    """For the prompts of a run with these settings, or else for state prompts alone."""
-    examples = None
-    if (
-        isinstance(settings, ActPRMSettings)
-        and (settings.proposal, settings.view) != ("state",) * 2
-    ):
-        examples = read_examples(settings.examples)
-    thoughts = isinstance(settings, SFTSettings) and settings.think is not False
-    return FitCheck(chat, examples=examples, scored_after=_in_view(settings), thoughts=thoughts)
-
-
-def sampler_fit_check(chat: Chat, sampler: object, settings: LogSettings | None = None) -> FitCheck:
-    """For the prompts of a sampler, and of the reward that the settings name."""
-    hindsight = isinstance(sampler, ThoughtSampler) and sampler.proposal == "hindsight"
-    examples = cast(ThoughtSampler, sampler).examples if hindsight else None
-    return FitCheck(chat, examples=examples, scored_after=_in_view(settings))
-
-
-def _in_view(settings: LogSettings | None) -> tuple[WorkedExample, ...]:
-    """The worked examples that the scorer sees."""
-    if isinstance(settings, ActPRMSettings) and settings.reward == "joint":
-        return read_examples(settings.examples)
-    return ()
+def fit_check(chat: Chat, stages: Sequence[StageSettings] = ()) -> FitCheck:
+    """For the longest prompts that these stages make, or else for state prompts alone."""
+    shown, scored_after, thoughts = None, tuple[WorkedExample, ...](), False
+    for stage in stages:
+        options = stage.options()
+        if options.get("proposal") == "hindsight" or options.get("view", "state") != "state":
+            shown = read_examples(options["examples"])
+        if options.get("reward") == "joint":
+            scored_after = read_examples(options["examples"])
+        thoughts |= stage.kind == "sft" and options["think"] is not False
+    return FitCheck(chat, examples=shown, scored_after=scored_after, thoughts=thoughts)
 
 
 def skipping_unfit_steps(
@@ -81,7 +67,7 @@ def check_actions(
     fit: FitCheck | None = None,
 ) -> None:
     """Each step must fit the context, and no action should be markup."""
-    fit = fit_check(lm.chat, None) if fit is None else fit
+    fit = fit_check(lm.chat) if fit is None else fit
     tagged, unread, problems = 0, 0, list[str]()
     for number, episode in enumerate(episodes, 1):
         steps = steps_of(episode, calls_only=calls_only)
@@ -105,11 +91,12 @@ def check_actions(
         warnings.warn(message, ActPRMWarning, stacklevel=3)
 
 
-def check_context(lm: LanguageModel, settings: ActPRMSettings) -> None:
+def check_context(lm: LanguageModel, recipe: Recipe) -> None:
     """Past thoughts must stay where they are credited for later actions."""
     context = lm.chat.context
     remembers = context.keep_thoughts and context.history != 0
-    if settings.mode == "rollouts" and settings.gamma > 0 and not remembers:
+    options = (stage.options() for stage in recipe.stages if stage.kind == "actprm")
+    if any(each.get("gamma", 0) > 0 for each in options) and not remembers:
         raise ActPRMError(
             "with gamma above 0 a thought is credited for later actions, so it must stay in the "
             "context: keep thoughts and some history, or set gamma to 0"
@@ -117,7 +104,7 @@ def check_context(lm: LanguageModel, settings: ActPRMSettings) -> None:
 
 
 def describe_memory(
-    lm: LanguageModel, settings: LogSettings | RLSettings, episodes: Sequence[Episode]
+    lm: LanguageModel, settings: TrainingSettings, episodes: Sequence[Episode]
 ) -> str:
     """An estimate of a run's peak memory, with a warning if that is more than there is."""
     budget, context = lm.memory, lm.chat.context
@@ -127,11 +114,11 @@ def describe_memory(
         before = longest.messages[: longest.step_indices[-1]]
         state = lm.chat.visible(Conversation(before, tools=longest.tools))
         length = min(length, lm.chat.length(state) + room)
-    contexts = rows = getattr(settings, "num_envs", 1) * getattr(settings, "rollouts", 1)
+    options = settings.options()
+    contexts = rows = options["num_envs"] * getattr(settings, "rollouts", 1)
     if context.history is not None:  # Steps then share little more than their task.
-        contexts = getattr(settings, "steps_per_update", getattr(settings, "minibatch_size", rows))
-    caches = 0 if isinstance(settings, SFTSettings) else 1
-    caches += isinstance(settings, ActPRMSettings) and settings.frozen_hindsight
+        contexts = options.get("steps_per_update") or options["minibatch_size"]
+    caches = (settings.kind != "sft") + options.get("frozen_hindsight", False)
     needed = budget.peak(
         length, rows=rows, contexts=contexts, caches=caches, tree_tokens=lm.tree_tokens
     )

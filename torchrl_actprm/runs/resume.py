@@ -5,26 +5,23 @@ import json
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
-from dataclasses import asdict
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
-from torchrl_actprm._files import PathLike
-from torchrl_actprm.data.files import RUN_LOCK, RUN_RECORD, check_new_run, read_run_record
+from torchrl_actprm._files import BusyError, PathLike, locked
 from torchrl_actprm.data.values import Record
 from torchrl_actprm.lm import LanguageModel, weights
 from torchrl_actprm.runs import checkpoints
 from torchrl_actprm.runs.folder import Run
+from torchrl_actprm.runs.record import RECORD, check_new_run, has_record, read_record
 from torchrl_actprm.runs.state import TrainerState
-from torchrl_actprm.settings import LATER_SETTINGS, ActPRMSettings, LogSettings, RLSettings
+from torchrl_actprm.settings.recipe import Recipe
 
-# The weights do not depend on these. Worked examples count as data, wherever their file lies.
-_FREE = {"time_limit", "save_every", "eval_every", "patience", "logger", "ray", "examples"}
-_FREE |= {"teacher_requests"}
+# The weights do not depend on these. The worked examples and the split are compared as data.
+_FREE = {"time_limit", "save_every", "eval_every", "patience", "logger", "ray", "preset"}
+_FREE |= {"teacher_requests", "teacher_cache", "examples", "held_out"}
 
 
 def digest(values: Iterable[object]) -> str:
@@ -35,90 +32,67 @@ def digest(values: Iterable[object]) -> str:
     return total.hexdigest()
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The system frees the lock when a process dies, however it does."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held = FileLock(folder / RUN_LOCK).acquire(blocking=False)
-    except Timeout as error:
-        raise ActPRMError(f"another process is training in {folder}; stop it first") from error
-    with held:
-        try:
-            yield
-        finally:
-            if [path.name for path in folder.iterdir()] == [RUN_LOCK]:
-                (folder / RUN_LOCK).unlink(missing_ok=True)
-
-
 def describe(
-    kind: str,
-    lm: LanguageModel,
-    data: Record,
-    settings: LogSettings | RLSettings,
-    notes: Mapping[str, Any] | None,
-    ranks: int = 1,
+    lm: LanguageModel, data: Record, recipe: Recipe, notes: Mapping[str, Any] | None, ranks: int = 1
 ) -> Record:
     """The part of ``run.json`` that describes the model, the data and the settings."""
     frozen = (p for p in lm.model.parameters() if not p.requires_grad and p.ndim == 2)
     samples = [matrix[0].bfloat16().contiguous() for matrix in frozen]  # Alike in any precision.
     shapes = [list(parameter.shape) for parameter in lm.trainable_parameters()]
     marks = digest([shapes, weights.checksums(samples) if samples else []])
-    record = {"kind": kind, "model": lm.describe(), "weights": marks, "data": data}
-    return record | {"ranks": ranks, "notes": dict(notes or {}), "settings": asdict(settings)}
+    record = {"kind": recipe.kind, "model": lm.describe(), "weights": marks, "data": data}
+    return record | {"ranks": ranks, "notes": dict(notes or {}), "settings": recipe.to_table()}
 
 
 def _identity(record: Record) -> Record:
-    model = record["model"]
-    return (
-        {"command": record["kind"], "ranks": record["ranks"]}
-        | {"model": model["base"], "lora_rank": model["lora_rank"], "weights": record["weights"]}
-        | {"quantize": model.get("quantize", "none")}
-        | model["context"]
-        | record["data"]
-        | {name: value for name, value in record["settings"].items() if name not in _FREE}
+    model, recipe = record["model"], Recipe.from_table(record["settings"])
+    found = {"ranks": record["ranks"], "model": model["base"], "weights": record["weights"]}
+    found |= {"lora_rank": model["lora_rank"], "quantize": model.get("quantize", "none")}
+    found |= model["context"] | record["data"] | {"token_limit": recipe.limit.token_limit}
+    for number, stage in enumerate(recipe.stages, 1):
+        place = f"stage {number}'s " if len(recipe.stages) > 1 else ""
+        found |= {place + key: value for key, value in stage.options().items() if key not in _FREE}
+    return found | {"updates": recipe.updates}
+
+
+def differences(was: Record, now: Record, *, ignore: Iterable[str] = ()) -> str:
+    """How two runs' records differ, in words. Empty if they are the same run."""
+    old, new = (
+        " and ".join(stage["stage"] for stage in each["settings"]["stages"]) for each in (was, now)
+    )
+    if old != new:
+        return f"its stages were {old}, and are {new}"
+    before, after = (_identity(json.loads(json.dumps(record))) for record in (was, now))
+    compared = before.keys() - set(ignore)
+    said = {"digest": "the data differ", "weights": "the model's weights differ"}
+    return "; ".join(
+        said.get(name, f"{name} was {before[name]!r} and is {value!r}")
+        for name, value in after.items()
+        if name in compared and before[name] != value
     )
 
 
-def differences(was: Record, now: Record) -> str:
-    """How two runs' records differ, in words. Empty if they are the same run."""
-    before, after = (_identity(json.loads(json.dumps(record))) for record in (was, now))
-    # A setting that an earlier release lacked has the default that keeps that release's behaviour.
-    later = {name: getattr(ActPRMSettings, name) for name in LATER_SETTINGS}
-    before = ({"reward": None} if was["kind"] == "rl" else later) | before
-    before.setdefault("match", "updates")
-    names = [name for name in after if name in before and before[name] != after[name]]
-    names = ["command"] if "command" in names else names
-    said = {"digest": "the data differ", "weights": "the model's weights differ"}
-    return "; ".join(said.get(n, f"{n} was {before[n]!r} and is {after[n]!r}") for n in names)
-
-
-def check_same(out: Path, was: Record, now: Record) -> None:
-    if difference := differences(was, now):
+def check_same(out: Path, was: Record, now: Record, *, ignore: Iterable[str] = ()) -> None:
+    if difference := differences(was, now, ignore=ignore):
         raise ActPRMError(f"cannot resume {out}: {difference}; give the same, or a new --out")
-
-
-def stored_settings(out: Path) -> Record:
-    """Those of the run in ``out``, if there is one."""
-    return Run(out).record["settings"] if (out / RUN_RECORD).is_file() else {}
 
 
 def keep_forms(lm: LanguageModel, out: PathLike) -> LanguageModel:
     """Give ``lm`` the forms, and the adapted layers, of the run in ``out``, if there is one."""
-    if (path := Path(out, RUN_RECORD)).is_file():
-        lm.restore_rules(read_run_record(path)["model"])
+    if has_record(out):
+        lm.restore_rules(read_record(Path(out))["model"])
     return lm
 
 
-def _reopen(out: Path, record: Record) -> tuple[Run, checkpoints.State | None]:
+def _reopen(out: Path, recipe: Recipe, record: Record) -> tuple[Run, checkpoints.State | None]:
     run = Run(out)
     if "ranks" not in run.record:
-        raise ActPRMError(f"{out} was made without checkpoints; begin a new run with --from {out}")
-    before, after = (each["settings"]["updates"] for each in (run.record, record))
+        raise ActPRMError(f"no trainer made {out}, so it cannot be resumed; name a new --out")
+    before, after = run.recipe().updates, recipe.updates
     planned = run.record.get("first_planned_updates", before)
-    fits = None not in (before, after) and after >= max(planned, run.record.get("updates", 0))
-    allowed = {"updates": after} if fits else {}
-    check_same(out, run.record | {"settings": run.record["settings"] | allowed}, record)
+    least = max(planned or 0, run.record.get("updates", 0))
+    is_longer = before is not None and after is not None and after >= least
+    check_same(out, run.record, record, ignore=["updates"] if is_longer else [])
     state, resumes = checkpoints.load(out), run.record.get("resumes", 0) + 1
     if state is None and run.record.get("finished"):
         raise ActPRMError(f"{out} has finished, and has no checkpoint left; name a new --out")
@@ -142,16 +116,19 @@ def _reopen(out: Path, record: Record) -> tuple[Run, checkpoints.State | None]:
 
 @contextmanager
 def open_run_folder(
-    out: Path, settings: LogSettings | RLSettings, record: Record, *, resume: bool
+    out: Path, recipe: Recipe, record: Record, *, resume: bool
 ) -> Iterator[tuple[Run, checkpoints.State | None]]:
     """A new run, or the one in ``out`` with the checkpoint to go on from, locked meanwhile."""
-    if not (resume and (out / RUN_RECORD).is_file()):
+    if not (resume and has_record(out)):
         check_new_run(out)  # Before the lock, which would litter a stranger's folder.
-    with _locked(out):
-        if resume and (out / RUN_RECORD).is_file():
-            run, state = _reopen(out, record)
+    with ExitStack() as held:
+        try:
+            held.enter_context(locked(out / RECORD))
+        except BusyError as error:
+            raise ActPRMError(f"another process is training in {out}; stop it first") from error
+        if resume and has_record(out):
+            run, state = _reopen(out, recipe, record)
         else:
             fields = {key: value for key, value in record.items() if key != "settings"}
-            run, state = Run.create(out, settings, id=uuid.uuid4().hex, **fields), None
-        with closing(run):
-            yield run, state
+            run, state = Run.create(out, recipe, id=uuid.uuid4().hex, **fields), None
+        yield held.enter_context(closing(run)), state

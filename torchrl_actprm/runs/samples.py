@@ -3,6 +3,8 @@
 The names of the fields are part of the run folder's format.
 """
 
+import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +13,7 @@ from tensordict import TensorDictBase
 
 from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.data.conversation import Episode, Message, as_text, task_length
+from torchrl_actprm.data.scores import NO_THOUGHT_SCORE, THOUGHTS
 from torchrl_actprm.data.values import Record
 
 STEPS, EPISODES, _TURNS = 8, 6, 128
@@ -74,6 +77,20 @@ def step_samples(steps: TensorDictBase) -> list[Record]:
             }
         )
     return found
+
+
+def label_sample(state: tuple[Message, ...], step: Message) -> Record:
+    """The same of a step whose candidates are stored with it, the best first."""
+    scores = json.loads(step.extra)
+    return _state(state) | {
+        "action": _clipped(as_text(step)),
+        "proposal": "labelled",
+        "thoughts": [each["text"] for each in scores[THOUGHTS]],
+        "likelihoods": [math.exp(each["log_likelihood"]) for each in scores[THOUGHTS]],
+        "weights": [float(place == 0) for place in range(len(scores[THOUGHTS]))],
+        "chosen": 0,
+        "no_thought": math.exp(scores[NO_THOUGHT_SCORE]),
+    }
 
 
 def episode_samples(episodes: Sequence[Episode]) -> list[Record]:

@@ -1,4 +1,4 @@
-"""A run's progress: its updates, its validations, and the tokens that it has computed."""
+"""A run's progress: its stage, its updates, its validations, and its computed tokens."""
 
 import math
 from copy import deepcopy
@@ -7,22 +7,14 @@ from typing import Any
 
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.runs.checkpoints import check_claimed
-from torchrl_actprm.runs.monitor import Metrics, merit
 
 Usage = dict[str, dict[str, int]]
 _LEAST_GAIN = 1e-3
-# Each key in a checkpoint, and the field that it fills.
-_STORED = {
-    "update": "update",
-    "validated": "validated",
-    "seconds": "seconds",
-    "usage": "usage",
-    "highest": "highest",
-    "stale": "stale",
-    "halvings": "halvings",
-    "spent": "spent",
-    "handover": "handover",
-}
+# The keys in a checkpoint. Each fills the field of its name.
+_STORED = (
+    *("update", "validated", "seconds", "usage", "stage", "stage_update", "stage_tokens"),
+    *("highest", "stale", "halvings", "reached", "labels", "labelled_steps", "label_tokens"),
+)
 
 
 @dataclass
@@ -33,40 +25,41 @@ class TrainerState:
     validated: int = -1
     seconds: float = 0.0
     usage: Usage = field(default_factory=dict)
-    highest: list[float] = field(default_factory=list)
-    stale: int = 0
+    stage: int = 0
+    stage_update: int = 0  # The updates that were done when the stage began,
+    stage_tokens: float = 0  # and the tokens.
+    highest: list[float] = field(default_factory=list)  # The stage's best of each criterion.
+    stale: int = 0  # Validations in a row that bettered none of those.
     halvings: int = 0  # Of the learning rate, by the plateau schedule.
-    spent: float = 0.0  # The share of the tightest limit on updates, tokens or time.
-    handover: int | None = None  # The last update of the first phase.
+    reached: bool = False  # Whether a validation has reached the stage's target.
+    labels: str | None = None  # The folder of the latest relabel stage.
+    labelled_steps: int = 0
+    label_tokens: float = 0  # Those of all labelling, weighted by each model's size.
 
     def to_stored(self) -> dict[str, Any]:
-        return {key: deepcopy(getattr(self, name)) for key, name in _STORED.items()}
+        return {name: deepcopy(getattr(self, name)) for name in _STORED}
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "TrainerState":
         check_claimed(stored, _STORED)
-        return cls(**{_STORED[key]: value for key, value in stored.items()})
+        return cls(**stored)
 
-    def record_validation(self, metrics: Metrics) -> None:
-        """Count the validations in a row that have not bettered the best."""
-        found = merit(metrics)
-        self.stale = 0 if found > self.highest else self.stale + 1
-        self.highest = max(found, self.highest)
+    @property
+    def tokens(self) -> float:
+        return self.label_tokens + sum(each.get("computed", 0) for each in self.usage.values())
 
-    def record_plateau_validation(self, metrics: Metrics, patience: int) -> None:
-        """The same, but a gain in any criterion counts, and a stall halves the learning rate.
+    def begin_stage(self, stage: int) -> None:
+        self.stage, self.stage_update, self.stage_tokens = stage, self.update, self.tokens
+        self.highest, self.stale, self.halvings, self.reached = [], 0, 0, False
 
-        Success on a few tasks is noisy, and can stand still while the likelihood is rising.
-        """
-        found = merit(metrics)
-        highest = self.highest or [-math.inf] * len(found)
-        gained = any(new > old + _LEAST_GAIN for new, old in zip(found, highest, strict=True))
-        self.stale, self.highest = 0 if gained else self.stale + 1, list(map(max, found, highest))
-        self.halvings += self.stale == math.ceil(patience / 2)
-
-    def hand_over(self) -> None:
-        """Begin the second phase, with a fresh learning rate and all its patience."""
-        self.handover, self.stale, self.halvings = self.update, 0, 0
+    def record_validation(self, criteria: list[float], patience: int | None) -> None:
+        """A gain in any criterion counts, as success on a few tasks is noisy."""
+        highest = self.highest or [-math.inf] * len(criteria)
+        gained = any(new > old + _LEAST_GAIN for new, old in zip(criteria, highest, strict=True))
+        self.stale = 0 if gained else self.stale + 1
+        self.highest = list(map(max, criteria, highest))
+        if patience is not None and self.stale == math.ceil(patience / 2):
+            self.halvings += 1
 
 
 def usage_of(lm: LanguageModel) -> Usage:

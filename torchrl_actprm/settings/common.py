@@ -1,93 +1,198 @@
-"""The fields that several kinds of run have, and the checks of every field."""
+"""The groups of options that several stages have."""
 
-from dataclasses import dataclass
-from typing import Annotated, Literal, get_origin, get_type_hints
+from typing import Annotated, ClassVar, Literal
 
-from torchrl_actprm._errors import ActPRMError, check_choice, check_range, require
+from pydantic import Field
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.settings.base import Choice, Settings, group, option
 
 # Not 0, at which an agent with a short history can repeat one mistake until the turn limit.
 EVAL_TEMPERATURE = 0.7
 EVAL_EPISODES = 100
+PLATEAU_PATIENCE = 4
+_LARGEST_RATE = 1e37  # Above it, Adam's step overflows.
 
-EvalEvery = Annotated[int, "Updates between validations, each of which saves the model."]
-_LARGEST_RATE = 1e37
-_RANGES: dict[str, tuple[float, ...]] = {
-    **dict.fromkeys(("num_thoughts", "top_k", "max_ratio", "max_turns", "updates"), (1,)),
-    **dict.fromkeys(("steps_per_update", "num_envs", "eval_every", "eval_steps"), (1,)),
-    **dict.fromkeys(("env_episodes", "env_max_turns", "eval_episodes"), (1,)),
-    **dict.fromkeys(("seeds", "test_episodes", "token_limit"), (1,)),
-    **dict.fromkeys(("teacher_steps", "teacher_requests"), (1,)),
-    **dict.fromkeys(
-        ("turns_per_update", "minibatch_size", "epochs", "save_every", "patience"), (1,)
-    ),
-    **dict.fromkeys(("clip_epsilon", "entropy_coeff", "rho_thresh", "c_thresh", "workers"), (0,)),
-    **dict.fromkeys(("critic_coeff", "critic_warmup"), (0,)),
-    **dict.fromkeys(("hindsight_updates", "temperature", "length_penalty", "kl_coeff"), (0,)),
-    **dict.fromkeys(("max_grad_norm", "time_limit", "teacher_size"), (0,)),
-    **dict.fromkeys(("learning_rate", "critic_learning_rate"), (0,)),
-    "seed": (0, 2**64 - 1),  # Torch takes no larger one.
-    **dict.fromkeys(("keep", "handover", "thought_dropout"), (0, 1)),
-    **dict.fromkeys(("gamma", "lmbda", "held_out", "test_share"), (0, 1)),
-}
+Name = Annotated[str, Field(min_length=1)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrainingSettings:
-    """What every run has."""
+class Limit(Settings):
+    """The most that a stage, or a whole recipe, may spend.
 
-    time_limit: Annotated[float | None, "Start no update after this many seconds."] = None
-    learning_rate: Annotated[
-        float | None, "Falls linearly over the run. By default 1e-4, or 1e-5 without LoRA."
-    ] = None
-    max_grad_norm: Annotated[float, "Clip the gradient to this norm."] = 1.0
-    eval_every: EvalEvery = 25
-    save_every: Annotated[int, "Updates between checkpoints. Each validation saves one too."] = 5
-    patience: Annotated[int | None, "Stop after this many validations in a row with no gain."] = (
-        None
+    Examples:
+        >>> from torchrl_actprm.trainers import Recipe
+        >>> Recipe.from_preset("taught", time_limit=600).limit.time_limit
+        600.0
+    """
+
+    title = "When to stop"
+    updates: int | None = option(
+        None, "Updates to make. By default, one pass over the logs, or 100 of RL.", ge=1
     )
-    logger: Annotated[
-        Literal["csv", "tensorboard", "wandb"], "Where metrics go, beside the files."
-    ] = "csv"
-    seed: Annotated[int, "Decides the order of the tasks, the samples and a new adapter."] = 0
-
-    def __post_init__(self) -> None:
-        check_fields(self)
+    time_limit: float | None = option(None, "Start no update after this many seconds.", ge=0)
+    token_limit: int | None = option(
+        None, "Start no update after this many computed tokens, a teacher's included.", ge=1
+    )
 
 
-@dataclass(frozen=True, kw_only=True)
-class SamplingSettings(TrainingSettings):
-    """What every run has that samples from its model: its workers, and its critic."""
-
-    workers: Annotated[int, "Processes that collect. With 0, the learner does."] = 0
-    ray: Annotated[str | None, "Run the workers on Ray: local, or a cluster's address."] = None
-    lmbda: Annotated[float, "GAE's lambda."] = 0.95
-    critic_coeff: Annotated[float, "Weighs the critic's squared error."] = 0.5
-    critic_learning_rate: Annotated[float, "The learning rate of the critic's head."] = 1e-2
-
-
-def check_fields(settings: object) -> None:
-    for name, hint in get_type_hints(type(settings)).items():
-        if get_origin(hint) is Literal:
-            check_choice(name, getattr(settings, name), hint)
-        if name in _RANGES:
-            check_range(name, getattr(settings, name), *_RANGES[name])
-        if name.endswith("learning_rate") and (getattr(settings, name) or 0) > _LARGEST_RATE:
-            raise ActPRMError(f"{name} must be at most {_LARGEST_RATE}, or Adam's step overflows")
-    if getattr(settings, "workers", None) == 0:
-        check_unused(settings, ("ray",), "workers")
+class Target(Choice):
+    value: Literal[
+        "success_rate",
+        "mean_return",
+        "score",
+        "likelihood_state",
+        "likelihood_logged",
+        "thought_dependence",
+    ]
+    meaning = "given"
+    target: float = option(1.0, "The value that it must reach.")
 
 
-def check_ray(workers: int, ray: str | None) -> None:
-    """For work that only Ray shares out."""
-    check_range("workers", workers, 0)
-    if (workers > 0) != (ray is not None):
-        raise ActPRMError("workers and ray go together here, as in --workers 2 --ray local")
-    if ray is not None:
-        require("ray")
+class Passes(Choice):
+    value: float = Field(gt=0)
+    meaning = "given"
+    min_updates: int = option(1, "The fewest updates that those passes count as.", ge=1)
 
 
-def check_unused(settings: object, names: tuple[str, ...], needed: str) -> None:
-    """Refuse a setting that was changed and would have no effect."""
-    for name in names:
-        if getattr(settings, name) != getattr(type(settings), name):
-            raise ActPRMError(f"{name} needs {needed}")
+class Until(Limit):
+    """When a stage ends: at the first of these conditions that holds.
+
+    Examples:
+        >>> from torchrl_actprm.settings import Until
+        >>> from torchrl_actprm.trainers import SFTSettings
+        >>> SFTSettings(until=Until(updates=50, patience=2)) == SFTSettings(updates=50, patience=2)
+        True
+    """
+
+    share: float = option(1.0, "Spend at most this share of the recipe's limits.", gt=0, le=1)
+    patience: int | None = option(
+        None, "Stop after this many validations in a row with no gain.", ge=1
+    )
+    target_metric: Target | None = option(None, "Stop once this validation metric reaches target.")
+
+
+class LogUntil(Until):
+    passes: Passes | None = option(None, "Stop after this many passes over the steps.")
+
+
+class Optimization(Settings):
+    title = "Optimizer"
+    learning_rate: float | None = option(
+        None, "Adam's. By default 1e-4, or 1e-5 without LoRA.", ge=0, le=_LARGEST_RATE
+    )
+    schedule: Literal["linear", "plateau", "constant"] = option(
+        "linear",
+        "Linear lowers the learning rate to 0. Plateau halves it when validation stalls, and stops "
+        f"after --patience ({PLATEAU_PATIENCE}) validations with no gain.",
+    )
+    max_grad_norm: float = option(1.0, "Clip the gradient to this norm.", ge=0)
+    keep_optimizer: bool = option(False, "Go on with the optimizer's state of the stage before.")
+
+
+class Logging(Settings):
+    title = "Checkpoints and logging"
+    save_every: int = option(5, "Updates between checkpoints. A validation saves one too.", ge=1)
+    logger: Literal["csv", "tensorboard", "wandb"] = option(
+        "csv", "Where metrics go, beside the run's files."
+    )
+
+
+class Steps(Settings):
+    title = "Steps to learn from"
+    calls_only: bool = option(False, "Learn from tool calls only. Plain replies stay as context.")
+    max_turns: int | None = option(None, "Use at most this many steps of an episode.", ge=1)
+
+
+class LiveValidation(Choice):
+    value: Name
+    meaning = "given"
+    env_episodes: int = option(32, "Episodes that a validation plays there.", ge=1)
+    env_max_turns: int | None = option(None, "The turn limit of those episodes.", ge=1)
+
+
+class Validation(Settings):
+    title = "Validation"
+    held_out: float | None = option(
+        None, "The share of the tasks kept for it. By default 0.1, or more of few logs.", ge=0, le=1
+    )
+    eval_steps: int = option(32, "Held-out steps that it scores.", ge=1)
+    env: LiveValidation | None = option(
+        None, "A live env, whose validation tasks pick the best model."
+    )
+
+
+class Workers(Choice):
+    value: int = Field(ge=1)
+    meaning = "1 or more"
+    title = "Workers"
+    ray: Name | None = option(None, "Run the workers on Ray: local, or a cluster's address.")
+
+
+class WithCritic(Choice):
+    critic_coeff: float = option(0.5, "The weight of the critic's squared error.", ge=0)
+    critic_learning_rate: float = option(
+        1e-2, "The learning rate of the critic's head.", ge=0, le=_LARGEST_RATE
+    )
+
+
+class GAE(WithCritic):
+    value: Literal["gae"] = "gae"
+    lmbda: float = option(0.95, "GAE's lambda.", ge=0, le=1)
+
+
+class VTrace(WithCritic):
+    value: Literal["vtrace"] = "vtrace"
+    rho_thresh: float = option(1.0, "V-trace's clip on a turn's own ratio.", ge=0)
+    c_thresh: float = option(1.0, "V-trace's clip on the ratios of its trace.", ge=0)
+
+
+class StageSettings(Settings):
+    """What every stage of a recipe has. ``kind`` names the stage in TOML and in ``run.json``."""
+
+    kind: ClassVar[str]
+
+
+class TrainingSettings(StageSettings):
+    """What every stage has that trains the model."""
+
+    name: str | None = option(
+        None, "Keep the stage's last model in the run, as stage-NAME.", pattern=r"^\w[\w-]*$"
+    )
+    start: Name | None = option(
+        None, "Start from the model of this earlier stage, or from the initial one."
+    )
+    seed: int = option(
+        0, "Decides the order of the tasks, the samples and a new adapter.", ge=0, lt=2**64
+    )
+    eval_every: int = option(25, "Updates between validations, which save the model.", ge=1)
+    until: Until = group()
+    optimization: Optimization = group()
+    logging: Logging = group()
+
+    @property
+    def patience(self) -> int | None:
+        if self.until.patience is None and self.optimization.schedule == "plateau":
+            return PLATEAU_PATIENCE
+        return self.until.patience
+
+    @property
+    def critic(self) -> WithCritic | None:
+        """The estimator, if it has a critic."""
+        return None
+
+
+class LogSettings(TrainingSettings):
+    """What every stage has that trains on logs."""
+
+    steps_per_update: int = option(16, "Logged steps an update, at least.", ge=1)
+    until: LogUntil = group()
+    steps: Steps = group()
+    validation: Validation = group()
+
+    def check(self) -> None:
+        watched = self.patience is not None or self.until.target_metric is not None
+        if watched and self.validation.held_out == 0 and self.validation.env is None:
+            raise ActPRMError(
+                "patience, a target and the plateau schedule need something to validate on: "
+                "held-out tasks, or an env"
+            )

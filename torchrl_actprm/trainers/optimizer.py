@@ -1,4 +1,4 @@
-"""The optimizer that every trainer uses."""
+"""The optimizer that every stage uses."""
 
 import warnings
 from typing import Any
@@ -7,65 +7,74 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
-from torch.optim.lr_scheduler import LinearLR
+from torch.optim.lr_scheduler import LRScheduler
 
 from torchrl_actprm._errors import ActPRMWarning, ErrorHint
 from torchrl_actprm.lm.memory import out_of_memory_hint
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.modules.critic import Critic
-from torchrl_actprm.runs.budget import is_open_ended
 from torchrl_actprm.runs.process_group import ProcessGroup
-from torchrl_actprm.settings import ActPRMSettings, LogSettings, RLSettings
+from torchrl_actprm.settings.common import TrainingSettings
 
 _SKIPS_IN_A_ROW = 3
 
 
-def default_learning_rate(lm: LanguageModel) -> float:
-    return 1e-4 if lm.has_adapter else 1e-5
-
-
 class Optimizer:
-    """Adam with clipped gradients, at rates that fall linearly to 0 over a run's updates.
+    """A stage's optimizer, with gradients that are combined over the ranks, checked and clipped.
 
-    In a run of unknown length, the driver sets the rates, through :meth:`scale_rates`.
+    Args:
+        lm: the model.
+        critic: its head is trained too, at a rate of its own.
+        settings: the stage's.
+        process_group: the ranks.
+        optimizer: the user's own, in place of Adam.
+        scheduler: the user's own, which is stepped after each update, in place of the settings'.
 
     Attributes:
         parameters: all that it trains.
-        moved: set once the parameters or Adam's state start to change. The caller clears it.
+        moved: set once the parameters or the optimizer's state start to change. The caller clears
+            it.
     """
 
     def __init__(
         self,
         lm: LanguageModel,
         critic: Critic | None,
-        settings: LogSettings | RLSettings,
+        settings: TrainingSettings,
         process_group: ProcessGroup,
+        optimizer: torch.optim.Optimizer | None = None,
+        scheduler: LRScheduler | None = None,
     ) -> None:
-        groups = [{"params": lm.trainable_parameters(), "lr": settings.learning_rate}]
-        if critic is not None:
-            assert isinstance(settings, ActPRMSettings | RLSettings)
-            head = list(critic.head.parameters())
-            groups.append({"params": head, "lr": settings.critic_learning_rate})
-        self._adam = torch.optim.Adam(groups)
-        self._rates = [group["lr"] for group in self._adam.param_groups]
-        end = 1.0 if is_open_ended(settings) else 0.0
-        self._schedule = LinearLR(self._adam, 1.0, end, total_iters=settings.updates or 1)
-        self._max_norm, self._process_group, self._skips = settings.max_grad_norm, process_group, 0
-        self.parameters: list[Tensor] = [p for g in self._adam.param_groups for p in g["params"]]
+        self.parameters: list[Tensor] = list(lm.trainable_parameters())
+        if optimizer is None:
+            rate = settings.optimization.learning_rate
+            optimizer = torch.optim.Adam([{"params": self.parameters.copy(), "lr": rate}])
+        if critic is not None and settings.critic is not None:
+            self.parameters += (head := list(critic.head.parameters()))
+            if not any(p is head[0] for group in optimizer.param_groups for p in group["params"]):
+                optimizer.add_param_group(
+                    {"params": head, "lr": settings.critic.critic_learning_rate}
+                )
+        for group in optimizer.param_groups:
+            group.setdefault("initial_lr", group["lr"])
+        self._optimizer, self._scheduler, self._process_group = optimizer, scheduler, process_group
+        self._max_norm, self._skips = settings.optimization.max_grad_norm, 0
         self.moved = False
-        self._adam.zero_grad()  # An interrupted run may have left half a gradient.
+        optimizer.zero_grad()  # An interrupted run may have left half a gradient.
+
+    def take_over(self, earlier: "Optimizer") -> None:
+        """Go on with the state that an earlier stage's optimizer has of the same parameters."""
+        state = earlier._optimizer.state
+        self._optimizer.state.update({p: state[p] for p in self.parameters if p in state})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"adam": self._adam.state_dict(), "schedule": self._schedule.state_dict()}
+        parts = {"optimizer": self._optimizer, "scheduler": self._scheduler}
+        return {name: part.state_dict() for name, part in parts.items() if part is not None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._adam.load_state_dict(state["adam"])
-        planned = self._schedule.total_iters
-        self._schedule.load_state_dict(state["schedule"])
-        if planned != self._schedule.total_iters:  # A longer run follows the new schedule.
-            self._schedule.total_iters = planned
-            done = self._schedule.last_epoch / planned
-            self.scale_rates(1 - done * (1 - self._schedule.end_factor))
+        self._optimizer.load_state_dict(state["optimizer"])
+        if self._scheduler is not None:
+            self._scheduler.load_state_dict(state["scheduler"])
 
     def step(self, losses: TensorDictBase, steps: int) -> TensorDictBase:
         """Apply and clear the gradient of a mean over ``steps``, unless it is not finite.
@@ -78,10 +87,10 @@ class Optimizer:
         if all(self._process_group.gather(all(bool(value.isfinite()) for value in values))):
             self.moved, self._skips = True, 0
             with out_of_memory_hint("train an adapter, or one of a lower --lora-rank"):
-                self._adam.step()
+                self._optimizer.step()
         else:
             self._skip()
-        self._adam.zero_grad()
+        self._optimizer.zero_grad()
         return losses.set("grad_norm", norm)
 
     def _skip(self) -> None:
@@ -98,12 +107,13 @@ class Optimizer:
         )
         raise error
 
-    def scale_rates(self, scale: float) -> None:
-        """Set each learning rate to this share of its first value."""
-        for group, rate in zip(self._adam.param_groups, self._rates, strict=True):
-            group["lr"] = rate * scale
+    def begin_update(self, scale: float) -> None:
+        """Set each learning rate to this share of its first value, unless a scheduler sets them."""
+        if self._scheduler is None:
+            for group in self._optimizer.param_groups:
+                group["lr"] = group["initial_lr"] * scale
 
-    def decay(self) -> None:
-        """An update is over."""
+    def end_update(self) -> None:
         self.moved = True
-        self._schedule.step()
+        if self._scheduler is not None:
+            self._scheduler.step()

@@ -1,0 +1,167 @@
+"""The relabel stage: its settings, carried out into a file that a later process can go on with."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from itertools import islice
+from typing import Any
+
+from torchrl_actprm._errors import at
+from torchrl_actprm._progress import note, progress_bar
+from torchrl_actprm.data import Conversation, Episode, read_examples
+from torchrl_actprm.data.resumable import ResumableFile
+from torchrl_actprm.data.values import Record
+from torchrl_actprm.lm import LanguageModel, stored_fingerprint
+from torchrl_actprm.modules import (
+    ActionScorer,
+    EndpointTeacher,
+    ModelTeacher,
+    Proposer,
+    ThoughtReward,
+)
+from torchrl_actprm.relabeling.parts import Unscored, make_proposer, make_reward
+from torchrl_actprm.relabeling.relabeller import Relabeller
+from torchrl_actprm.runs.resume import digest
+from torchrl_actprm.settings.relabel import (
+    BestThought,
+    LocalTeacher,
+    RelabelSettings,
+    ServedTeacher,
+)
+
+Episodes = Callable[[], Iterable[Episode]]
+_DECIDING = (
+    *("teacher", "teacher_model", "teacher_history", "frozen_hindsight", "temperature"),
+    *("reward", "scorer", "length_penalty", "num_thoughts", "calls_only", "max_turns"),
+)
+
+
+def class_name(part: object | None) -> str | None:
+    """What a record says of a user's own proposer or reward."""
+    return None if part is None else type(part).__qualname__
+
+
+@dataclass(frozen=True, kw_only=True)
+class RelabelJob:
+    """A way to give thoughts to logged steps.
+
+    Args:
+        lm: the student.
+        settings: they name the teacher, the reward and the scorer.
+        seed: decides the proposals.
+        proposer: takes the teacher's place.
+        reward: takes the place of the settings' reward and scorer.
+        progress: whether to show progress on stderr.
+    """
+
+    lm: LanguageModel
+    settings: RelabelSettings
+    seed: int = 0
+    proposer: Proposer | None = None
+    reward: ThoughtReward | None = None
+    progress: bool = False
+
+    def identity(self) -> Record:
+        """All that decides the thoughts but the logs, as JSON values."""
+        settings, options, model = self.settings, self.settings.options(), self.lm.describe()
+        found = {name: options[name] for name in _DECIDING if name in options} | {
+            "hindsight": settings.proposal.value == "hindsight",
+            "scored": isinstance(settings.weighting, BestThought),
+            "examples": digest(map(asdict, read_examples(settings.examples))),
+            "context": model["context"],
+            "quantize": model["quantize"],
+            "seed": self.seed,
+            "own parts": [class_name(self.proposer), class_name(self.reward)],
+            "weights": self._fingerprints(),
+        }
+        return json.loads(json.dumps(found))
+
+    def _fingerprints(self) -> Record:
+        teacher, weighting, found = self.settings.teacher, self.settings.weighting, {}
+        scoring = weighting.scoring if isinstance(weighting, BestThought) else None
+        if isinstance(teacher, LocalTeacher):
+            with at("teacher"):
+                found["teacher"] = stored_fingerprint(teacher.value)
+        if scoring is not None and scoring.other_model is not None:
+            with at("scorer is none of policy, base and teacher"):
+                found["scorer"] = stored_fingerprint(scoring.other_model)
+        return found | {"student": self.lm.fingerprint()}
+
+    def load(self, **output: Any) -> Relabeller:
+        """Load the models. ``output`` has the ``Relabeller``'s options for what it writes."""
+        settings, weighting, teacher = self.settings, self.settings.weighting, self.settings.teacher
+        proposer = self.proposer or make_proposer(self.lm, settings, self.seed)
+        scorer = ActionScorer(self.lm, reward=Unscored())
+        if isinstance(weighting, BestThought):
+            local = proposer.lm if isinstance(proposer, ModelTeacher) else None
+            reward = self.reward or make_reward(
+                self.lm, weighting.scoring, settings.examples, local
+            )
+            penalty = weighting.scoring.length_penalty
+            scorer = ActionScorer(self.lm, reward=reward, length_penalty=penalty)
+        rows, size = settings.num_envs, None
+        if isinstance(teacher, ServedTeacher):
+            rows = max(rows, teacher.teacher_requests)  # So that the server is kept busy.
+            size = None if teacher.teacher_size is None else teacher.teacher_size * 1e9
+        return Relabeller(
+            sampler=proposer,
+            scorer=scorer,
+            num_envs=rows,
+            calls_only=settings.steps.calls_only,
+            max_turns=settings.steps.max_turns,
+            workers=0 if settings.ray is None else settings.ray.workers,
+            ray=None if settings.ray is None else settings.ray.value,
+            served_size=size,
+            **output,
+        )
+
+    def write(
+        self,
+        relabeller: Relabeller,
+        episodes: Episodes,
+        output: ResumableFile,
+        lines: Callable[[Episode], str],
+        *,
+        time_limit: float | None = None,
+    ) -> Iterator[float]:
+        """Propose, score, save. Yields the tokens of each batch of steps, once that is saved.
+
+        The caller may stop at any yield. If it does not, the file is finished.
+        """
+        done, known = output.progress["episodes"], output.progress["steps"]
+        if self.progress and isinstance(relabeller.sampler, EndpointTeacher):
+            note(_forecast(relabeller, relabeller.sampler, islice(episodes(), done, None)))
+        total = sum(len(relabeller.steps(e)) for e in islice(episodes(), done, None)) - len(known)
+        with (
+            progress_bar("Labelling", total, show=self.progress, time_limit=time_limit) as advance,
+            closing(relabeller.stream(episodes(), skip=done, known=known)) as batches,  # type: ignore[type-var]
+        ):
+            for batch in batches:
+                output.add(list(map(lines, batch.finished)), batch.unfinished)
+                advance(batch.steps)
+                yield batch.tokens
+        output.finish()
+
+
+def _forecast(relabeller: Relabeller, teacher: EndpointTeacher, episodes: Iterable[Episode]) -> str:
+    """What a server will be asked for the steps of these episodes, in words."""
+    from torchrl_actprm.endpoint.answers import estimated_tokens
+
+    count, cached, asked, tokens = teacher.num_thoughts, 0, 0, 0
+    for episode in episodes:
+        for index in relabeller.steps(episode):
+            state = Conversation(episode.messages[:index], tools=episode.tools)
+            action = episode.messages[index].action()
+            request = teacher.request(state, action if teacher.proposal == "hindsight" else None)
+            if teacher.endpoint.is_cached(request, count):
+                cached += 1
+            else:
+                asked, tokens = asked + 1, tokens + estimated_tokens(request)
+    text = (
+        f"The teacher will get {asked:,} requests, with about {tokens:,} tokens in and up to "
+        f"{asked * count * teacher.max_tokens:,} out. {cached:,} more steps are cached."
+    )
+    if asked and count > 1:
+        text += f" A server that ignores n takes {count} times the requests and tokens in."
+    return f"{text} A model that thinks by itself writes more." if asked else text

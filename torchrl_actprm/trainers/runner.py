@@ -1,0 +1,223 @@
+"""Carrying out a recipe: one stage after another, in one run that can be resumed."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchrl_actprm._progress import note
+from torchrl_actprm.relabeling.job import RelabelJob
+from torchrl_actprm.relabeling.labels import LabelsFolder, has_labels, labelling_cost
+from torchrl_actprm.relabeling.selection import KeptSteps, keep_steps
+from torchrl_actprm.runs import checkpoints
+from torchrl_actprm.runs.folder import LABELS, STAGE_MODEL
+from torchrl_actprm.runs.monitor import RunMonitor
+from torchrl_actprm.settings.common import Limit, TrainingSettings
+from torchrl_actprm.settings.recipe import INITIAL, Recipe
+from torchrl_actprm.settings.relabel import RelabelSettings
+from torchrl_actprm.trainers.driver import TrainingDriver
+from torchrl_actprm.trainers.optimizer import Optimizer
+from torchrl_actprm.trainers.stages.actprm import ActPRMLoop
+from torchrl_actprm.trainers.stages.base import Loop, StageInputs
+from torchrl_actprm.trainers.stages.rl import RLLoop
+from torchrl_actprm.trainers.stages.sft import SFTLoop
+
+_LOOPS: dict[str, Callable[[StageInputs, Any], Loop]] = {
+    "sft": SFTLoop,
+    "actprm": ActPRMLoop,
+    "rl": RLLoop,
+}
+_TITLES = {"relabel": "labelling", "sft": "cloning", "actprm": "Act-PRM", "rl": "online RL"}
+
+
+@dataclass(kw_only=True)
+class RecipeRunner:
+    """Takes a run through its stages. Only rank 0 has a monitor, and writes files.
+
+    Args:
+        recipe: with its defaults filled in.
+        inputs: what the stages are given.
+        driver: has the run's progress, and trains each stage.
+        monitor: keeps the run's folder.
+        folder: the run's.
+        labels: the folder of a first stage's labels, if it is not the run's own.
+        optimizing: the user's own ``optimizer`` and ``scheduler``, if any.
+        show: whether to show progress on stderr.
+    """
+
+    recipe: Recipe
+    inputs: StageInputs
+    driver: TrainingDriver
+    monitor: RunMonitor | None
+    folder: Path
+    labels: Path | None
+    optimizing: dict[str, Any]
+    show: bool
+
+    def __post_init__(self) -> None:
+        self._had_optional_thoughts = self.inputs.lm.chat.optional_thoughts
+        self._may_have_acted = False
+
+    def run(self, checkpoint: checkpoints.State | None) -> None:
+        """Go on to the end, from a ``checkpoint``, which is used up."""
+        with self.driver.stop:
+            try:
+                self._go_through_stages(checkpoint)
+            except BaseException as error:
+                self._clear_up_after(error)
+                raise
+
+    def _go_through_stages(self, checkpoint: checkpoints.State | None) -> None:
+        state, stages = self.driver.state, self.recipe.stages
+        if checkpoint is None:
+            self._keep_start(INITIAL)
+        else:
+            self._say(f"Going on from update {state.update}.")
+            checkpoint = self._resume_labels(checkpoint)
+        while True:
+            settings = stages[state.stage]
+            if len(stages) > 1:
+                self._say(f"Stage {state.stage + 1} of {len(stages)}: {_TITLES[settings.kind]}.")
+            if isinstance(settings, TrainingSettings):
+                ending, checkpoint = self._train(settings, checkpoint), None
+                if settings is stages[-1] or self.driver.is_at_limit:
+                    break
+            else:
+                state.labels = LABELS if state.stage == 0 else f"{LABELS}-{state.update}"
+                self._label(state.stage, fill=True)
+            state.begin_stage(state.stage + 1)
+        if self.monitor is not None:
+            self.monitor.run.note(finished=True, stopped_early=ending == "patience")
+
+    def _train(self, settings: TrainingSettings, checkpoint: checkpoints.State | None) -> str:
+        state, ranks = self.driver.state, self.inputs.process_group
+        if settings.start is not None and checkpoint is None:
+            start = settings.start
+            self._set_weights(
+                ranks.run_on_rank_zero(lambda: checkpoints.load_start(self.folder, start))
+            )
+        self.inputs.lm.chat.optional_thoughts = self._has_optional_thoughts(state.stage)
+        with closing(_LOOPS[settings.kind](self._inputs_of(state.stage), settings)) as loop:
+            self._may_have_acted = not loop.repeatable
+            optimizer = Optimizer(self.inputs.lm, loop.critic, settings, ranks, **self.optimizing)
+            ending = self.driver.train(loop, settings, optimizer, checkpoint)
+        if ending == "patience":
+            self._say("Validation has stopped improving.")
+        if self.monitor is not None:
+            if settings.name is not None:
+                self.monitor.run.save(
+                    self.inputs.lm, STAGE_MODEL + settings.name, critic=loop.critic
+                )
+                self._keep_start(settings.name)
+            summary = {"updates": state.update, "seconds": state.seconds, "ended_by": ending}
+            self.monitor.stage_ended(state.stage, {"stage": settings.kind, **summary})
+        return ending
+
+    def _inputs_of(self, index: int) -> StageInputs:
+        """The user's own proposer and reward are for the first stage that proposes thoughts."""
+        if index == self.recipe.first_proposing:
+            return self.inputs
+        return replace(self.inputs, proposer=None, reward=None)
+
+    def _has_optional_thoughts(self, index: int) -> bool:
+        """Whether this stage, or one that led to it, trains actions after an empty thought."""
+        while index >= 0:
+            options = self.recipe.stages[index].options()
+            if options.get("thought_dropout"):
+                return True
+            names = [INITIAL, *(stage.options().get("name") for stage in self.recipe.stages)]
+            index = (index if options.get("start") is None else names.index(options["start"])) - 1
+        return self._had_optional_thoughts
+
+    def _keep_start(self, name: str) -> None:
+        is_used = any(stage.options().get("start") == name for stage in self.recipe.stages)
+        if is_used and self.monitor is not None:
+            weights = [weight.detach() for weight in self.inputs.lm.trainable_parameters()]
+            checkpoints.save_start(self.folder, name, weights)
+
+    @torch.no_grad()
+    def _set_weights(self, weights: list[torch.Tensor]) -> None:
+        """Any weights past the model's own are a critic's or a reference's."""
+        for weight, saved in zip(self.inputs.lm.trainable_parameters(), weights, strict=False):
+            weight.copy_(saved)
+
+    def _labels_folder(self) -> Path:
+        name = self.driver.state.labels or LABELS
+        return self.labels if name == LABELS and self.labels is not None else self.folder / name
+
+    def _label(self, index: int, *, fill: bool) -> None:
+        """Make a relabel stage's labels if ``fill`` is set, and hand on those that it keeps."""
+        settings, state, inputs = (
+            self.recipe.stages[index],
+            self.driver.state,
+            self._inputs_of(index),
+        )
+        assert isinstance(settings, RelabelSettings)
+        assert inputs.logs is not None
+        logs, folder = inputs.logs, self._labels_folder()
+        is_resumed = state.stage > index
+        budget = self.driver.budget(Limit(), settings.share)
+        if is_resumed:  # The labels' own tokens are among those that the run has spent.
+            budget = replace(budget, began=budget.began._replace(tokens=0))
+
+        def work() -> tuple[KeptSteps, dict[str, Any]]:
+            own: dict[str, Any] = {"proposer": inputs.proposer, "reward": inputs.reward}
+            job = RelabelJob(lm=inputs.lm, settings=settings, progress=self.show, **own)
+            labels = LabelsFolder(folder, job, logs.train)
+            if fill and not (is_resumed and labels.is_finished):
+                with self.driver.stop.allowed():
+                    labels.fill(seconds=budget.left.seconds, tokens=budget.left.tokens)
+            return keep_steps(labels.read(), settings, logs.judge), labelling_cost(folder)
+
+        kept, cost = inputs.process_group.run_on_rank_zero(work)
+        self.inputs = replace(self.inputs, labelled=kept.episodes)
+        if is_resumed and kept.figures["steps"] == state.labelled_steps:
+            return
+        state.label_tokens = cost["tokens"] + (state.label_tokens if index else 0)
+        state.labelled_steps = kept.figures["steps"]
+        self._say(
+            "Learning the thoughts of {kept} of {steps} labelled steps.".format(**kept.figures)
+        )
+        if self.monitor is not None:
+            self.monitor.run.keep_samples("train", {"steps": kept.samples}, state.update)
+            self.monitor.stage_ended(index, {"stage": settings.kind, **cost, **kept.figures})
+            self.monitor.run.note(labelling=cost | kept.figures)
+
+    def _resume_labels(self, checkpoint: checkpoints.State) -> checkpoints.State | None:
+        """Read the latest labels again. Returns the checkpoint, unless the run goes back a stage.
+
+        If a limit cut the first stage short, more steps are labelled now, while the model still has
+        its initial weights. The run then learns them, from the weights that it had reached.
+        """
+        state, known = self.driver.state, self.driver.state.labelled_steps
+        earlier = self.recipe.stages[: state.stage]
+        if labelled := [i for i, stage in enumerate(earlier) if isinstance(stage, RelabelSettings)]:
+            self._label(labelled[-1], fill=labelled[-1] == 0)
+        if state.labelled_steps == known:
+            return checkpoint
+        self._set_weights(checkpoint["weights"])
+        checkpoint.clear()
+        state.begin_stage(labelled[-1] + 1)
+        return None
+
+    def _clear_up_after(self, error: BaseException) -> None:
+        """Save what the run has done. If that is nothing, free its folder."""
+        state = self.driver.state
+        if self.monitor is None:
+            return
+        if state.update:
+            self.driver.save_after(error)
+        elif has_labels(self.folder / LABELS):
+            error.add_note("The steps labelled so far are kept; go on with --resume.")
+        # A world that may have been acted in must get other tasks at the next attempt.
+        elif self.inputs.attempt == 0 and (
+            isinstance(error, Exception) or not (state.validated == 0 and self._may_have_acted)
+        ):
+            self.monitor.run.discard()
+
+    def _say(self, text: str) -> None:
+        if self.show and self.monitor is not None:
+            note(text)

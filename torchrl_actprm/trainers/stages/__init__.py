@@ -1,0 +1,1 @@
+"""One short training loop for each kind of stage."""
