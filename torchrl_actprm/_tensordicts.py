@@ -13,6 +13,10 @@ from tensordict import NestedKey, NonTensorData, NonTensorStack, TensorDictBase
 def get_objects(tensordict: TensorDictBase, key: NestedKey) -> list[Any]:
     """The objects under ``key``, one a frame, in the order of ``tensordict.reshape(-1)``.
 
+    Args:
+        tensordict: a batch of any shape.
+        key: a non-tensor entry, such as ``"observation"`` or ``"action"``.
+
     Examples:
         >>> from torchrl_actprm.envs import get_objects, make_env
         >>> rollout = make_env("babyai:GoToObj", num_envs=2).rollout(3)
@@ -29,7 +33,12 @@ def get_objects(tensordict: TensorDictBase, key: NestedKey) -> list[Any]:
 
 
 def stack_objects(objects: Sequence[Any], shape: Sequence[int]) -> NonTensorData | NonTensorStack:
-    """The inverse of :func:`get_objects`: a non-tensor entry of this batch shape."""
+    """The inverse of :func:`get_objects`: a non-tensor entry of this batch shape.
+
+    Args:
+        objects: one for each frame, in row-major order.
+        shape: the batch's shape.
+    """
     if not shape:
         return NonTensorData(objects[0])
     size = len(objects) // shape[0]

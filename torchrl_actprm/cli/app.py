@@ -119,7 +119,11 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run a command and exit: with status 2, and one line, after a user's mistake."""
+    """Run a command and exit: with status 2, and one line, after a user's mistake.
+
+    Args:
+        arguments: the command and its flags. By default, those of ``sys.argv``.
+    """
     words = sys.argv[1:] if arguments is None else list(arguments)
     usual = warnings.showwarning
 

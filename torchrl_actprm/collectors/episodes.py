@@ -9,6 +9,9 @@ def episode_statistics(batch: TensorDictBase) -> TensorDictBase:
     It has the episode's ``episode_id``, ``rollout``, undiscounted ``return`` and ``length`` and,
     from a live env, its ``success``. A collector's cut is no end, so it counts for nothing.
 
+    Args:
+        batch: a collector's batch, or a rollout.
+
     Examples:
         >>> from torchrl_actprm.collectors import episode_statistics
         >>> from torchrl_actprm.envs import make_env

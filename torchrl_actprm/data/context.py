@@ -29,6 +29,8 @@ class Context:
         action_tokens: the longest generated action. A logged action may be longer.
 
     Examples:
+        >>> from torchrl_actprm.data import Context
+        >>> from torchrl_actprm.lm import LanguageModel
         >>> name, context = "HuggingFaceTB/SmolLM2-135M-Instruct", Context(history=0)
         >>> lm = LanguageModel.from_pretrained(name, context=context)  # It sees no past turns.
     """

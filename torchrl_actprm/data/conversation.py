@@ -18,9 +18,15 @@ PREAMBLE = "preamble"
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A call of a tool. ``arguments`` is JSON text, exactly as it was logged.
+    """A call of a tool.
+
+    Args:
+        name: the tool's name.
+        arguments: JSON text, exactly as it was logged.
+        id: the id by which a tool's result refers to this call, if it has one.
 
     Examples:
+        >>> from torchrl_actprm.data import Message, ToolCall
         >>> call = ToolCall("track", '{"order": 12}')
         >>> Message("assistant", tool_calls=(call,)).is_blank
         False
@@ -46,6 +52,7 @@ class Message:
         extra: the log's other fields as a JSON object, kept only to be written back.
 
     Examples:
+        >>> from torchrl_actprm.data import Message, ToolCall
         >>> logged = Message("assistant", "Let me look.", tool_calls=(ToolCall("search"),))
         >>> logged.action().content is None
         True
@@ -109,6 +116,7 @@ class Conversation:
         admissible: the actions that the env accepts now, where it can list them.
 
     Examples:
+        >>> from torchrl_actprm.data import Conversation, Message
         >>> state = Conversation((Message("user", "Hello?"),))
         >>> len(state.extended(Message("assistant", "Hi.")).messages), len(state.messages)
         (2, 1)
@@ -141,6 +149,7 @@ class Episode:
         extra: the log's other fields as a JSON object, kept only to be written back.
 
     Examples:
+        >>> from torchrl_actprm.data import Episode, Message
         >>> Episode((Message("user", "Hello?"), Message("assistant", "Hi."))).step_indices
         [1]
     """

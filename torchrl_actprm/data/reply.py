@@ -33,6 +33,7 @@ class Thought:
         drawn_by: a checksum of the policy's weights when it was drawn.
 
     Examples:
+        >>> from torchrl_actprm.data import Thought
         >>> Thought(text="The order is late.").log_probs
         ()
     """
@@ -58,7 +59,11 @@ class Thought:
 class Candidates:
     """The thoughts proposed for one step.
 
+    Args:
+        thoughts: in the order in which they were drawn.
+
     Examples:
+        >>> from torchrl_actprm.data import Candidates, Thought
         >>> len(Candidates((Thought(text="It is late."), Thought(text="Track it."))).thoughts)
         2
     """
@@ -83,6 +88,7 @@ class Reply:
         drawn_by: a checksum of the policy's weights, if it drew this reply from the state alone.
 
     Examples:
+        >>> from torchrl_actprm.data import Message, Reply
         >>> Reply(Message("assistant", "turn left")).message.content
         'turn left'
     """

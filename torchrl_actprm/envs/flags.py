@@ -82,6 +82,9 @@ def check_batch(batch: TensorDictBase) -> None:
 
     Time is the last dimension. Rows may be flattened and batches joined, if their cuts are marked.
 
+    Args:
+        batch: a collector's batch, or a rollout.
+
     Examples:
         >>> from torchrl_actprm.collectors import check_batch, make_collector
         >>> from torchrl_actprm.envs import make_env

@@ -24,7 +24,16 @@ from torchrl_actprm.worlds.moves import match
 class Rate:
     """How many of some steps were right, with the Wilson interval of their share.
 
+    Args:
+        hits: the steps that were right.
+        steps: the steps that were judged.
+        rate: ``hits / steps``.
+        ci95: the 95% interval of that rate.
+
     Examples:
+        >>> from torchrl_actprm.data import Episode, Message
+        >>> from torchrl_actprm.modules import LoggedPolicy
+        >>> from torchrl_actprm.trainers import evaluate_logs
         >>> log = Episode((Message("user", "Hello?"), Message("assistant", "Hi.")))
         >>> rate = evaluate_logs([log], LoggedPolicy())["reply_match"]
         >>> rate.hits, rate.steps
@@ -121,6 +130,9 @@ def evaluate_logs(
         progress: whether to show progress on stderr.
 
     Examples:
+        >>> from torchrl_actprm.data import Episode, Message
+        >>> from torchrl_actprm.modules import LoggedPolicy
+        >>> from torchrl_actprm.trainers import evaluate_logs
         >>> log = Episode((Message("user", "Hello?"), Message("assistant", "Hi.")))
         >>> evaluate_logs([log], LoggedPolicy())["reply_match"].rate
         1.0

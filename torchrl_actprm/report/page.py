@@ -24,6 +24,9 @@ def write_report(run: PathLike) -> Path:
     """Write ``report.html`` into a run's or a comparison's folder, and return its path.
 
     The run may be finished, stopped or still going. An earlier report is replaced.
+
+    Args:
+        run: the folder of the run or the comparison.
     """
     record = read_record(folder := Path(run))
     is_comparison = record["kind"] == "compare"

@@ -48,7 +48,11 @@ def format_names() -> list[str]:
 
 
 def register_format(format: F) -> F:
-    """Have every reader try this :class:`LogFormat` before the others. It serves as a decorator."""
+    """Have every reader try this :class:`LogFormat` before the others. It serves as a decorator.
+
+    Args:
+        format: a subclass of ``LogFormat``, whose ``name`` no other format has.
+    """
     if _checked(format) not in _FORMATS:
         if format.name in format_names():
             raise ActPRMError(f"there is a log format called {format.name!r} already")

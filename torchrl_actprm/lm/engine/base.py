@@ -16,7 +16,7 @@ DecodeSteps = Generator[Tensor, dict[int, int], None]
 class Features(NamedTuple):
     """What an :class:`Engine` computes for some spans.
 
-    Args:
+    Attributes:
         features: ``[rows, width]``, which the engine's ``head`` turns into logits.
         hidden: ``[rows, hidden_size]``, the last hidden states, for the critic.
         rows: for each span, the row of both tensors that predicts each of its targets.
