@@ -1,5 +1,6 @@
 import os
 import platform
+import re
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -22,6 +23,14 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """List the skipped tests in the file SKIPPED_TESTS. CI runs them once it has the extras."""
+    if path := os.environ.get("SKIPPED_TESTS"):
+        skipped = terminalreporter.stats.get("skipped", ())
+        names = {re.sub(r"@\w+$", "", each.nodeid) for each in skipped}  # Less xdist's group.
+        Path(path).write_text("".join(f"{name}\n" for name in sorted(names)))
 
 
 @pytest.fixture(autouse=True)
