@@ -1,6 +1,6 @@
 """Time this library beside the usual ways, each in a process of its own, one after another.
 
-docs/performance.md describes the workloads and the contenders.
+The workloads and the contenders are in speed/, and docs/results.md has the figures.
 """
 
 import argparse

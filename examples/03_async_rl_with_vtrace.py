@@ -2,7 +2,8 @@
 
 Usage: python examples/03_async_rl_with_vtrace.py [MODEL] [UPDATES]
 
-MODEL should win now and then already, as runs/demo/best does after `actprm demo`.
+MODEL should win now and then already, as runs/demo/actprm/seed-0/best does after
+`actprm demo babyai`.
 """
 
 import sys

@@ -2,48 +2,67 @@
 
 import ast
 import importlib
+import json
 import re
 import runpy
 import sys
+import tomllib
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
-import torch
 
-import small_runs
-import tiny
-from torchrl_actprm.envs import make_env
-from torchrl_actprm.lm import LanguageModel
-from torchrl_actprm.modules import Agent
-from torchrl_actprm.trainers import Run, evaluate
+from torchrl_actprm.data import Context
+from torchrl_actprm.trainers import Recipe, Run
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "torchrl_actprm"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
 
 
 def table(page, heading):
     """The names in code type in each row, by the first of them."""
-    text = (ROOT / "docs" / page).read_text().partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    text = (ROOT / page).read_text().partition(f"## {heading}\n")[2].partition("\n## ")[0]
     rows = (re.findall(r"`(\w+)`", line) for line in text.splitlines() if line.startswith("| `"))
     return {first: rest for first, *rest in rows}
 
 
+def code_blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def imported_by(module):
+    """Every module that it imports, even inside a function or only for type checking."""
+    for node in ast.walk(ast.parse(SOURCES[module].read_text())):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{module} has a relative import"
+            names = (f"{node.module}.{each.name}" for each in node.names)
+            yield from (name if name in SOURCES else node.module for name in names)
+
+
+def layer_of(module):
+    return module.removeprefix("torchrl_actprm.").partition(".")[0]
+
+
 def imports(layer):
-    found = set()
-    for path in [*PACKAGE.glob(f"{layer}.py"), *(PACKAGE / layer).rglob("*.py")]:
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                lead = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                names = (
-                    f"{lead}{each.name}".removeprefix("torchrl_actprm.") for each in node.names
-                )
-                found.update(name.partition(".")[0] for name in names)
-    return found
+    modules = (module for module in SOURCES if layer_of(module) == layer)
+    return {layer_of(other) for module in modules for other in imported_by(module)}
+
+
+def test_no_modules_import_each_other():
+    graph = {module: SOURCES.keys() & imported_by(module) for module in SOURCES}
+    order = list(TopologicalSorter(graph).static_order())  # Its CycleError names the circle.
+    assert order.index("torchrl_actprm._errors") < order.index("torchrl_actprm")
 
 
 def test_imports_point_one_way():
-    layers = list(table("architecture.md", "Layers"))
+    layers = list(table("CONTRIBUTING.md", "Layers"))
     assert set(layers) == {path.stem for path in PACKAGE.glob("[a-z]*")} - {"py"}
     for place, layer in enumerate(layers):
         barred = set(layers[place + 1 :]) | ({"transformers", "peft"} if layer != "lm" else set())
@@ -53,9 +72,9 @@ def test_imports_point_one_way():
 
 
 def test_the_api_page_lists_what_is_exported():
-    listed = table("api.md", "Exports")
+    listed = table("docs/api.md", "Exports")
     exporting = (path for path in PACKAGE.rglob("__init__.py") if "\n__all__" in path.read_text())
-    assert set(listed) == {path.parent.name for path in exporting} - {"settings"}
+    assert set(listed) == {path.parent.name for path in exporting}
     for name, names in listed.items():
         module = importlib.import_module(".".join(dict.fromkeys(["torchrl_actprm", name])))
         assert sorted(names) == sorted(module.__all__)
@@ -71,19 +90,50 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
 
 
-def test_the_readmes_example(tmp_path, monkeypatch, capsys):
-    code, *_ = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
+def test_the_manuals_recipes():
+    (in_file,) = map(tomllib.loads, code_blocks("docs/recipes.md", "toml"))
+    del in_file["model"]  # The command line loads it.
+    assert [s.kind for s in Recipe.from_table(in_file).stages] == ["sft", "relabel", "sft", "rl"]
+    (code,) = code_blocks("docs/recipes.md", "python")
+    exec(code, names := {})
+    assert names["recipe"].limit.updates == 200
+
+
+@pytest.fixture
+def run_small(model_folder, tmp_path, monkeypatch):
+    """Runs a program that trains the demo's agent. Only its models and its counts are changed."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(LanguageModel, "from_pretrained", lambda *_, **__: tiny.language_model())
-    exec(re.sub(r"(max_episodes|max_turns)=\d+", r"\1=2", code), names := {})
-    again = make_env("babyai:GoToObj", split="test", max_episodes=2, max_turns=2)
-    played = evaluate(again, Agent(names["lm"], temperature=0.7))
-    assert (names["test"].exhausted, played.episodes) == (True, 2)
-    assert capsys.readouterr().out == f"{played.success_rate}\n"
-    assert not torch.equal(
-        small_runs.weights(names["lm"]), small_runs.weights(tiny.language_model())
-    )
-    assert Run("runs/first").record["finished"]
+
+    def run(code):
+        code = re.sub(r"HuggingFaceTB/[\w-]+", lambda _: model_folder, code)
+        code = re.sub(r"\b(max_episodes)=\d+", r"\1=4", code)
+        code = re.sub(r"\b(updates|teacher_steps|eval_steps|env_episodes)=\d+", r"\1=2", code)
+        exec(code, names := {})
+        record, tested = Run(names["run"].folder).record, names["agent"].lm
+        assert record["finished"]
+        assert [each["stage"] for each in record["stages"]] == ["relabel", "sft", "actprm"]
+        assert tested.folder.resolve() == names["run"].best.resolve()
+        assert tested.chat.context == Context(thought_tokens=28, action_tokens=8)
+        assert names["test"].exhausted
+
+    return run
+
+
+@pytest.mark.slow
+def test_the_readmes_example(run_small, capsys):
+    code, *_ = code_blocks("README.md", "python")
+    assert len(re.findall(r"^(?:import|from) ", code, re.MULTILINE)) == 1
+    run_small(code)
+    assert float(capsys.readouterr().out) in (0, 0.25, 0.5, 0.75, 1)
+
+
+@pytest.mark.slow
+def test_the_notebook(run_small, capsys):
+    cells = json.loads((ROOT / "examples/quickstart.ipynb").read_text())["cells"]
+    run_small("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"))
+    out = capsys.readouterr().out
+    assert re.search(r"^Won \d of 4\.\nThought: ", out, re.MULTILINE)
+    assert "<svg" in Path(out.splitlines()[-1]).read_text()
 
 
 def test_the_comparing_example(model_folder, tmp_path, monkeypatch, capsys):
