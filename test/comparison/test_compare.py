@@ -277,6 +277,12 @@ def test_differences_are_paired_and_put_in_plain_words(tmp_path):
     assert "within noise: live success, +25.0 points" in logged  # Its seeds disagree.
 
 
+def test_a_task_that_a_fault_lost_counts_for_no_arm(tmp_path):
+    arms = {"action-only": [{"won": [1, 1, 0]}], "actprm": [{"won": [None, 1, 0], "faults": 1}]}
+    figures = [own["success"] for own in made_up(tmp_path, arms)["arms"].values()]
+    assert [(each["value"], each["units"]) for each in figures] == [(0.5, 2)] * 2
+
+
 def test_a_win_that_took_more_compute_says_so(tmp_path):
     def arm(wins, tokens):
         won = [int(task < wins) for task in range(100)]

@@ -325,6 +325,26 @@ def test_a_served_teacher_is_asked_once_for_any_number_of_runs(
     assert not any(b"sk-made-up" in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
 
 
+def test_a_step_at_which_the_server_failed_is_labelled_by_the_next_run(tmp_path, monkeypatch):
+    def flagging(body, *rest):
+        return refusal(403, "Flagged.") if "then b1" in str(body) else numbered(body, *rest)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    with serving(flagging) as server:
+        options = {"teacher_model": "m", "teacher_requests": 1, "updates": 1, "held_out": 0.01}
+        options["parts"] = {"labels": tmp_path / "labels"}
+        with pytest.warns(ActPRMWarning, match="a step gets no thought"):
+            first = taught(tmp_path / "a", server.url, **options).record
+        server.answer, asked = numbered, len(server.bodies)
+        second = taught(tmp_path / "b", server.url, **options).record
+    assert second["labelling"]["steps"] == second["data"]["train_steps"]
+    assert (
+        second["labelling"]["steps"] - first["labelling"]["steps"]
+        == len(server.bodies) - asked
+        == 3
+    )
+
+
 def test_labels_are_shared_only_by_runs_that_would_make_the_same(actprm, model_folder, teacher):
     write_logs(small_runs.LOGS, "logs.jsonl")
     flags = f"--model {model_folder} --teacher {teacher} {SMALL} --labels shared --updates 1"

@@ -109,8 +109,9 @@ def test_labels_that_were_cut_short_and_stored_as_finished_are_completed(actprm,
     unpack("cffc609", tmp_path)
     whole = (labels := Path("distilling/labels/episodes.jsonl")).read_text().splitlines(True)
     labels.write_text("".join(whole[:2]))
+    kept = [message.thought for episode in read_logs(labels) for message in episode.messages]
     actprm(f"{TAUGHT['distilling']} --out new --labels distilling/labels")
-    assert labels.read_text().splitlines(True)[:2] == whole[:2]
+    assert [m.thought for e in read_logs(labels)[:2] for m in e.messages] == kept
     assert len(read_logs(labels)) == len(whole) > 2
 
 

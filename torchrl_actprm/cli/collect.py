@@ -1,7 +1,7 @@
 """``collect``: record an expert, or any model, in a live env."""
 
 from statistics import fmean
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -51,7 +51,6 @@ def collect(
     check_unlocked(out)
 
     from torchrl_actprm.envs import make_env
-    from torchrl_actprm.modules import Agent
     from torchrl_actprm.trainers import collect_logs
 
     run = options.open_run(model, from_run)
@@ -60,14 +59,14 @@ def collect(
     if episodes is None:
         episodes = EVAL_EPISODES if world.tasks is None else min(EVAL_EPISODES, len(world.tasks))
     world.max_episodes = episodes
-    policy: Any = None
-    if served:
-        policy = policies.served_policy(served, temperature=temperature, seed=seed, cache=cache)
-    elif local:
-        acting = options.way_of_acting(run)
-        acting |= {} if think is None else {"think": think}
-        lm = options.load_model(options.source_of(model, run), loading)
-        policy = Agent(lm, temperature=temperature, seed=seed, **acting)
+    policy = None
+    if served or local:
+        acting = options.way_of_acting(run, think=think) | {
+            "temperature": temperature,
+            "seed": seed,
+        }
+        source = options.source_of(model, run)
+        policy = policies.make_policy(source, served, loading, cache=cache, **acting)
     if not (logs := collect_logs(world, policy=policy, all_episodes=all_episodes, progress=True)):
         player = "expert" if policy is None else "model"
         verb = "won" if world.states_success and not all_episodes else "finished"

@@ -2,40 +2,19 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from torchrl_actprm._choices import Decoding
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._files import check_unlocked, check_writable
-from torchrl_actprm._progress import note
 from torchrl_actprm.cli import options, policies, reading
 from torchrl_actprm.cli.flags import Given, flags
 from torchrl_actprm.cli.offline import evaluate_offline
 from torchrl_actprm.data import write_logs
 from torchrl_actprm.settings.common import EVAL_EPISODES, EVAL_TEMPERATURE
 from torchrl_actprm.worlds.base import Split
-
-if TYPE_CHECKING:
-    from torchrl_actprm.trainers import Evaluation
-
-
-def describe(result: "Evaluation") -> str:
-    scored = result.episodes - result.faults
-    if result.ci95 is None:
-        figure = f"mean return {result.mean_return:.3g} over {scored} episodes"
-        if result.return_ci95 is not None:
-            figure += " (95% interval {:.3g} to {:.3g})".format(*result.return_ci95)
-    else:
-        figure = f"won {result.successes} of {scored} ({result.success_rate:.0%}, "
-        figure += "95% interval {:.0%} to {:.0%})".format(*result.ci95)
-    return (
-        f"{figure}, {result.invalid_action_rate:.0%} invalid actions"
-        + (f", {result.faults} more lost to faults" if result.faults else "")
-        + ("" if result.score is None else f", score {result.score:.1f}")
-        + ("" if result.thought_true is None else f", {result.thought_true:.0%} true thoughts")
-    )
 
 
 @flags("served", policies.EndpointFlags, "A served model")
@@ -108,12 +87,13 @@ def evaluate(
         check_unlocked(transcripts)
 
     from torchrl_actprm import trainers
-    from torchrl_actprm.envs.registry import is_unsplit, make_env
-    from torchrl_actprm.modules import Agent, ExpertPolicy, UniformPolicy
+    from torchrl_actprm.envs.registry import is_unsplit
+    from torchrl_actprm.evaluation.validation import unseen_tasks_env
+    from torchrl_actprm.modules import ExpertPolicy, UniformPolicy
 
     run = options.open_run(model, from_run)
-    trained = options.way_of_acting(run)
-    think = trained.get("think", True) if think is None else think
+    acting: Given = {"think": True} | options.way_of_acting(run, think=think, decoding=decoding)
+    acting |= {"temperature": temperature, "seed": seed}
     if env is None:
         return evaluate_offline(
             reading.read_episodes(str(logs), reads, all_episodes=all_episodes, limit=None),
@@ -122,34 +102,28 @@ def evaluate(
             served,
             every_task=split == "all",
             episodes=episodes or EVAL_EPISODES,
-            acting={"think": think, "temperature": temperature, "seed": seed},
+            acting={name: value for name, value in acting.items() if name != "decoding"},
             replaying={"num_envs": num_envs or 4, "max_turns": max_turns},
             loading=loading,
             as_json=as_json,
         )
-    setup: Given = {"split": split or "test", "max_turns": max_turns, "seed": seed}
-    setup |= options.action_form(env, actions, run)
-    if split is None and run is None and is_unsplit(env):
-        setup["split"] = "all"
-    at_once = max(1, (num_envs or 32) // trials)
-    world = make_env(env, num_envs=at_once, rollouts=trials, max_episodes=None, **setup)
-    tested = setup["split"] in ("validation", "test")
-    if run is not None and tested and (dropped := world.leave_out(run.trained_on)):
-        note(f"Leaving out {dropped} tasks that the run was trained on.")
-    world.max_episodes = episodes or (EVAL_EPISODES if world.tasks is None else len(world.tasks))
-    how: dict[str, Any]
-    policy: Any
+    split = split or ("all" if run is None and is_unsplit(env) else "test")
+    setup: Given = {"split": split, "max_turns": max_turns, "seed": seed}
+    world = unseen_tasks_env(
+        env,
+        run.trained_on if run is not None and split in ("validation", "test") else None,
+        episodes=episodes,
+        rows=max(1, (num_envs or 32) // trials),
+        rollouts=trials,
+        progress=True,
+        **setup | options.action_form(env, actions, run),
+    )
     if expert or random:
-        policy = ExpertPolicy(world) if expert else UniformPolicy(seed=seed)
-        how = {"decoding": "expert" if expert else "random"}
-    elif served:
-        policy = policies.served_policy(served, temperature=temperature, seed=seed, cache=False)
-        how = {"temperature": temperature} | served
+        policy: Any = ExpertPolicy(world) if expert else UniformPolicy(seed=seed)
+        how: Given = {"decoding": "expert" if expert else "random"}
     else:
-        decoding = trained.get("decoding", "auto") if decoding is None else decoding
-        how = {"think": think, "temperature": temperature}
-        lm = options.load_model(options.source_of(model, run), loading)
-        policy = Agent(lm, decoding=decoding, seed=seed, **how)
+        policy = policies.make_policy(options.source_of(model, run), served, loading, **acting)
+        how = {"temperature": temperature} | (served or {"think": acting["think"]})
     result = trainers.evaluate(world, policy, progress=True)
     if transcripts is not None:
         scored = (each for each in result.transcripts if each.reward is not None)
@@ -158,7 +132,7 @@ def evaluate(
     record = (
         {k: v for k, v in vars(result).items() if k != "transcripts"} | how | {"env": env} | setup
     )
-    lines = [f"{env}, {setup['split']} tasks: {describe(result)}; decoding: {record['decoding']}"]
+    lines = [f"{env}, {setup['split']} tasks: {result}; decoding: {record['decoding']}"]
     if len(result.pass_k) > 1:
         passes = (f"pass^{k} {rate:.0%}" for k, rate in enumerate(result.pass_k, 1))
         lines.append(f"  {', '.join(passes)}")

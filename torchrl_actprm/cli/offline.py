@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._progress import note
@@ -27,7 +27,6 @@ def evaluate_offline(
     loading: Given,
     as_json: bool,
 ) -> None:
-    from torchrl_actprm.modules import Agent
     from torchrl_actprm.runs.resume import keep_forms
     from torchrl_actprm.trainers import evaluate_logs
 
@@ -46,13 +45,9 @@ def evaluate_offline(
         replaying = {"calls_only": run.recipe().options().get("calls_only", False)} | replaying
     results = {}
     for name, source in models.items():  # One at a time, as two may not fit.
-        if served:
-            acting = {key: acting[key] for key in ("temperature", "seed")}
-            agent: Any = policies.served_policy(served, cache=False, **acting)
-        else:
-            agent = Agent(options.load_model(source, loading), decoding="free", **acting)
-            if run is not None:
-                keep_forms(agent.lm, run.folder)
+        agent = policies.make_policy(source, served, loading, decoding="free", **acting)
+        if run is not None:
+            keep_forms(agent.lm, run.folder)
         results[name] = evaluate_logs(logs, agent, progress=True, **replaying)
         del agent
     if as_json:

@@ -122,9 +122,10 @@ def action_form(env: str, given: ActionForm | None, run: "Run | None") -> Given:
     return action_options(env, tools=run is not None and run.record["data"]["tools"])
 
 
-def way_of_acting(run: "Run | None") -> Given:
-    """How a run's agent was trained to act, where the run says so."""
+def way_of_acting(run: "Run | None", **given: Any) -> Given:
+    """How a run's agent was trained to act, under those of the ``given`` flags that are set."""
     saved = {} if run is None else run.settings().options()
+    saved |= {name: value for name, value in given.items() if value is not None}
     return {name: saved[name] for name in ("think", "decoding") if saved.get(name) is not None}
 
 

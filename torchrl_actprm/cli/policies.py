@@ -1,14 +1,15 @@
 """The policy that ``collect`` and ``eval`` play: a run's, a model's, or a served one."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.cli.flags import Given
+from torchrl_actprm.cli.options import load_model
 from torchrl_actprm.endpoint.urls import check_url
 
 if TYPE_CHECKING:
-    from torchrl_actprm.modules import EndpointPolicy
+    from torchrl_actprm.modules import Agent, EndpointPolicy
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,21 @@ def check_endpoint(served: Given, of_local_models: Given) -> None:
         )
 
 
-def served_policy(served: Given, *, temperature: float, seed: int, cache: bool) -> "EndpointPolicy":
-    from torchrl_actprm.modules import EndpointPolicy
+def make_policy(
+    source: str, served: Given, loading: Given, *, cache: bool = False, **acting: Any
+) -> "Agent | EndpointPolicy":
+    """The served model if there is one, and otherwise the local ``source``, ``acting`` so."""
+    from torchrl_actprm.modules import Agent, EndpointPolicy
 
+    if not served:
+        return Agent(load_model(source, loading), **acting)
     flags = EndpointFlags(**served)
     return EndpointPolicy(
         served["endpoint"],
         served["endpoint_model"],
-        temperature=temperature,
+        temperature=acting["temperature"],
         max_tokens=flags.endpoint_tokens,
         requests=flags.endpoint_requests,
-        seed=seed,
+        seed=acting["seed"],
         cache=cache,
     )

@@ -1,11 +1,13 @@
 """From the counts of each arm and seed to figures, their intervals and their differences."""
 
 import math
+from itertools import compress
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 
+from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.files import read_versioned
 from torchrl_actprm.data.values import Record
 from torchrl_actprm.evaluation.intervals import DIFFERENCE_PADDING, RATE_PADDING, Array, estimate
@@ -103,9 +105,19 @@ def _arm(arm: Arm, scores: dict[Arm, Scores]) -> Record:
     }
 
 
+def _leave_out_lost_tasks(scores: dict[Arm, Scores]) -> None:
+    """A task that a fault lost for any model counts for none, so that the arms stay paired."""
+    played = [each for by_seed in scores.values() for each in by_seed.values() if "won" in each]
+    whole = [None not in outcomes for outcomes in zip(*(x["won"] for x in played), strict=True)]
+    if played and not any(whole):
+        raise ActPRMError("each test task was lost to a fault for some model; test on more tasks")
+    for each in played:
+        each["won"] = list(compress(each["won"], whole))
+
+
 def summarise(folder: Path, record: Record) -> Record:
     """The results so far of the comparison that has this record."""
-    scores = read_scores(folder, record)
+    _leave_out_lost_tasks(scores := read_scores(folder, record))
     return {
         "env": record["settings"]["stages"][-1]["env"],
         "match": record["data"].get("match", "updates"),

@@ -131,7 +131,7 @@ def _caveats(results: Record) -> Iterator[str]:
     if any(len(figures["seeds"]) == 1 for arm, figures in arms.items() if arm != "base"):
         yield "With one seed, an interval covers the choice of tasks but not the luck of training."
     if faults := sum(figures["faults"] for figures in arms.values()):
-        yield f"{faults} test episodes were lost to faults, and count as not won."
+        yield f"{faults} test episodes were lost to faults, and their tasks count for no arm."
     if leaked := max((figures["in_logs"] for figures in arms.values()), default=0):
         yield f"{leaked} test tasks seem to be in the logs, so success may be overstated."
     if results["env"] is None:

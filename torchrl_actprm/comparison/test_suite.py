@@ -9,15 +9,14 @@ from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.data import Episode
 from torchrl_actprm.data.tasks import opening_of, task_ids, task_names, task_of
 from torchrl_actprm.data.values import Record
-from torchrl_actprm.envs import WorldEnv, make_env
+from torchrl_actprm.envs import WorldEnv
 from torchrl_actprm.envs.registry import action_options
 from torchrl_actprm.evaluation.offline import is_match, replay
-from torchrl_actprm.evaluation.validation import live_rows
+from torchrl_actprm.evaluation.validation import live_rows, unseen_tasks_env
 from torchrl_actprm.lm import LanguageModel, Span
 from torchrl_actprm.modules import Agent
 from torchrl_actprm.runs.samples import episode_samples
 from torchrl_actprm.settings.common import (
-    EVAL_EPISODES,
     EVAL_TEMPERATURE,
     LiveValidation,
     LogSettings,
@@ -55,18 +54,12 @@ class TestSuite:
     progress: bool
 
     def env(self, live: LiveValidation, rows: int = 1) -> WorldEnv:
-        name = live.value
-        env = make_env(
-            name,
-            num_envs=min(self.episodes or rows, rows),
-            split="test",
-            max_turns=live.env_max_turns,
-            **action_options(name, tools=self.tools),
-        )
-        env.leave_out(task_ids(self.studied).__contains__)
+        setup: Record = {"split": "test", "max_turns": live.env_max_turns}
+        setup |= action_options(name := live.value, tools=self.tools)
+        seen = task_ids(self.studied).__contains__
+        env = unseen_tasks_env(name, seen, episodes=self.episodes, rows=rows, **setup)
         if env.tasks is not None and (self.episodes or 0) > len(env.tasks):
             raise ActPRMError(f"{name} has only {len(env.tasks)} test tasks; lower test_episodes")
-        env.max_episodes = self.episodes or len(env.tasks or range(EVAL_EPISODES))
         return env
 
     def __call__(self, lm: LanguageModel, *, think: bool, seed: int) -> Record:
@@ -82,7 +75,9 @@ class TestSuite:
         if result.success_rate is None:
             raise ActPRMError(f"{env.value} does not state success, which is what compare measures")
         return {
-            "won": [int(episode.success is True) for episode in result.transcripts],
+            "won": [
+                None if e.reward is None else int(e.success is True) for e in result.transcripts
+            ],
             "faults": result.faults,
             "thought_true": result.thought_true,
             "in_logs": _in_logs(result.transcripts, self.studied),

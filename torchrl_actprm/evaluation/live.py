@@ -77,6 +77,22 @@ class Evaluation:
     pass_k: tuple[float, ...] = ()
     return_ci95: tuple[float, float] | None = None
 
+    def __str__(self) -> str:
+        scored = self.episodes - self.faults
+        if self.ci95 is None:
+            figure = f"mean return {self.mean_return:.3g} over {scored} episodes"
+            if self.return_ci95 is not None:
+                figure += " (95% interval {:.3g} to {:.3g})".format(*self.return_ci95)
+        else:
+            figure = f"won {self.successes} of {scored} ({self.success_rate:.0%}, "
+            figure += "95% interval {:.0%} to {:.0%})".format(*self.ci95)
+        return (
+            f"{figure}, {self.invalid_action_rate:.0%} invalid actions"
+            + (f", {self.faults} more lost to faults" if self.faults else "")
+            + ("" if self.score is None else f", score {self.score:.1f}")
+            + ("" if self.thought_true is None else f", {self.thought_true:.0%} true thoughts")
+        )
+
 
 @dataclass
 class _Played:

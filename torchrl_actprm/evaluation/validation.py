@@ -2,14 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictSequential
 
+from torchrl_actprm._progress import note
 from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.collectors.stock import play
 from torchrl_actprm.data.conversation import Conversation, Episode, Message
@@ -35,7 +37,12 @@ from torchrl_actprm.modules import (
 )
 from torchrl_actprm.objectives import SFTLoss
 from torchrl_actprm.runs.samples import STEPS, MetricsAndSamples, episode_samples, step_samples
-from torchrl_actprm.settings.common import EVAL_TEMPERATURE, LiveValidation, LogSettings
+from torchrl_actprm.settings.common import (
+    EVAL_EPISODES,
+    EVAL_TEMPERATURE,
+    LiveValidation,
+    LogSettings,
+)
 
 LIVE_ROWS = 32
 _STRETCH = 4  # Steps in a row, so that the later ones have the model's own thoughts behind them.
@@ -144,19 +151,30 @@ def live_rows(lm: LanguageModel) -> int:
     return lm.memory.rows(lm.longest, LIVE_ROWS)
 
 
+def unseen_tasks_env(
+    name: str,
+    is_seen: Callable[[str], bool] | None,
+    *,
+    episodes: int | None,
+    rows: int,
+    progress: bool = False,
+    **options: Any,
+) -> WorldEnv:
+    """An env for ``episodes`` of the tasks whose ids are not seen: by default each, or 100."""
+    env = make_env(name, num_envs=min(episodes or rows, rows), **options)
+    if is_seen is not None and (dropped := env.leave_out(is_seen)) and progress:
+        note(f"Leaving out {dropped} tasks that the run was trained on.")
+    env.max_episodes = episodes or (EVAL_EPISODES if env.tasks is None else len(env.tasks))
+    return env
+
+
 def validation_env(
     live: LiveValidation, *, tools: bool, trained: Sequence[Episode] = (), rows: int = 1
 ) -> WorldEnv:
-    env = make_env(
-        live.value,
-        num_envs=min(live.env_episodes, rows),
-        split="validation",
-        max_turns=live.env_max_turns,
-        max_episodes=live.env_episodes,
-        **action_options(live.value, tools=tools),
-    )
-    env.leave_out(task_ids(trained).__contains__)
-    return env
+    setup: Record = {"split": "validation", "max_turns": live.env_max_turns}
+    setup |= action_options(live.value, tools=tools)
+    seen = task_ids(trained).__contains__
+    return unseen_tasks_env(live.value, seen, episodes=live.env_episodes, rows=rows, **setup)
 
 
 def play_validation(agent: Agent, env: WorldEnv) -> MetricsAndSamples:

@@ -25,6 +25,7 @@ from torchrl_actprm.data.conversation import PREAMBLE, Episode, Message, is_prea
 from torchrl_actprm.data.files import read_versioned
 from torchrl_actprm.data.formats.canonical import episode_record, parse_episode
 from torchrl_actprm.data.resumable import ResumableFile, changed_keys, side_files
+from torchrl_actprm.data.scores import SCORE
 from torchrl_actprm.data.traces import lines_of
 from torchrl_actprm.data.values import Record, dumps
 from torchrl_actprm.envs.replay import steps_of
@@ -75,18 +76,34 @@ class LabelsFolder:
 
     def __init__(self, folder: Path, job: RelabelJob, episodes: Sequence[Episode]) -> None:
         self._folder, self._file, self._job = folder, folder / _EPISODES, job
-        steps, left = job.settings.steps, job.settings.teacher_steps or math.inf
-        self._episodes: list[Episode] = []
+        steps, most = job.settings.steps, job.settings.teacher_steps or math.inf
+        self._episodes, self._steps = list[Episode](), 0
         for index in sorted(range(len(episodes)), key=lambda i: derive_seed("labels", i)):
-            if left > 0:
-                self._episodes.append(episodes[index])
-                left -= len(
-                    steps_of(episodes[index], calls_only=steps.calls_only)[: steps.max_turns]
+            if self._steps < most:
+                self._episodes.append(episode := episodes[index])
+                self._steps += len(
+                    steps_of(episode, calls_only=steps.calls_only)[: steps.max_turns]
                 )
 
     @property
     def is_finished(self) -> bool:
-        return self._file.is_file() and len(self.read()) == len(self._episodes)
+        """Whether every step has its label. Those at which a server failed have none."""
+        return self._file.is_file() and len(self._labels()) == self._steps
+
+    def _labels(self) -> list[Label]:
+        return [
+            Label(number, index, message.thought, message.extra)
+            for number, episode in enumerate(self.read())
+            for index, message in enumerate(episode.messages)
+            if message.role == "assistant" and SCORE in json.loads(message.extra)
+        ]
+
+    def _reopen(self, job: Record) -> None:
+        """Take a file that lacks some labels back to being unfinished, with the labels it has."""
+        labels, output = self._labels(), ResumableFile(self._file, resume=False, overwrite=True)
+        output.begin(job)
+        output.add([], labels)
+        self._file.unlink()
 
     def read(self) -> list[Episode]:
         """The episodes that have any labels so far."""
@@ -112,7 +129,8 @@ class LabelsFolder:
                         f"the labels in {self._folder} were made with other {changed}; "
                         "give the same, or another folder"
                     )
-                migrations.reopen_labels(self._file, len(self._episodes))
+                if self._file.exists() and not self.is_finished:
+                    self._reopen(job)
             elif self._file.exists():
                 raise ActPRMError(f"{self._folder} holds {_EPISODES} but no labels; name another")
             is_begun = has_labels(self._folder) and side_files(self._file)[0].exists()

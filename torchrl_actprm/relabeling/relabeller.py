@@ -128,18 +128,20 @@ class Relabeller:
         extra = json.loads(work.episode.messages[index].extra)
         for name in (THOUGHTS, SCORE, NO_THOUGHT_SCORE):
             extra.pop(name, None)  # An earlier relabelling's.
+        thought = get_objects(step, "action")[0].message.thought
+        texts = [each.text for each in get_objects(step, "candidates")[0].thoughts]
+        if isinstance(self.sampler, EndpointTeacher) and not any(texts):
+            return Label(work.number, index, None, dumps(extra))  # The server failed on this step.
         if self.scores:
             extra[SCORE] = float(step["candidate_log_reward"][step["chosen"]])
             extra[NO_THOUGHT_SCORE] = float(step["no_thought_log_reward"])
         if self.top_k is not None:
-            texts = [thought.text for thought in get_objects(step, "candidates")[0].thoughts]
             logs = step["candidate_log_reward"].tolist()
             ranks = sorted(range(len(logs)), key=lambda i: (i != int(step["chosen"]), -logs[i]))
             extra[THOUGHTS] = [
                 {"text": texts[i], "likelihood": math.exp(logs[i]), "log_likelihood": logs[i]}
                 for i in ranks[: self.top_k]
             ]
-        thought = get_objects(step, "action")[0].message.thought
         return Label(work.number, index, thought, dumps(extra))
 
     @torch.no_grad()

@@ -79,6 +79,7 @@ def upgrade_record(record: Record) -> Record:
         del flags[name]  # The recipe holds it now.
     if "data" in record and kind != "rl":
         record["data"]["split_version"] = 1
+        flags.update({"success_above": 0.0} if flags else {})  # Partial credit counted as a win.
     new: Record = record | {"settings": recipe.to_table()}
     if kind == "compare":
         return new
@@ -171,12 +172,3 @@ def upgrade_progress(output: ResumableFile, models: Iterable[PathLike | None]) -
             "context": context,
             "output": [top_k, only_missing, not rest, view, inline],
         }
-
-
-def reopen_labels(path: Path, episodes: int) -> None:
-    """Labels that a limit cut short were stored as finished. Make them unfinished again."""
-    if path.is_file() and len(lines := path.read_text("utf-8").split("\n")[:-1]) < episodes:
-        output = ResumableFile(path, resume=False, overwrite=True)
-        output.begin({})
-        output.add([f"{line}\n" for line in lines], [])
-        path.unlink()
