@@ -1,0 +1,244 @@
+"""Infers which quotes explain an action, by Act-PRM's objective.
+
+The prior and the reader maximise the logged actions' marginal likelihood, the sum over chains of
+``prior(chain | state) * reader(action | chain)``. The sum runs over the chains that a beam search
+finds. The search may look at the action, since leaving chains out only makes the sum a lower bound.
+"""
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from heapq import nlargest
+
+import torch
+from torch import Tensor
+
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.data.conversation import Conversation, Episode, Message
+from torchrl_actprm.data.tasks import task_of
+from torchrl_actprm.evidence import prior
+from torchrl_actprm.evidence.linear import Weights, group_logsumexp
+from torchrl_actprm.evidence.prior import Graph, Vocabulary, Walk
+from torchrl_actprm.evidence.quotes import Quote, units
+from torchrl_actprm.evidence.reader import Reader, Target
+
+_MAX_STEPS, _MAX_UNITS = 500, 40_000  # The sample that is fitted has at most this many.
+_HELD_OUT_SHARE = 0.2
+# For each further quote, how many walks the search keeps for their prior alone.
+_BEAM = (12, 12, 8, 4, 2, 1, 1, 1, 1, 1)
+_GUIDED_BEAM = 4  # How many more it keeps because they hold more of the action.
+_QUOTE_COST = 0.25  # In nats: what a quote must explain to be worth its tokens.
+# The prior's L2 penalty and a quote's cost, in each round of searching and fitting. The prior
+# starts stiff and quotes free, so that long chains last until the reader has learned to use them.
+_ROUNDS = ((10.0, 0.0), (1.0, 0.0), (0.25, _QUOTE_COST))
+_ITERATIONS, _L2 = 30, 0.25
+
+Step = tuple[Graph, Target]
+
+
+@dataclass(frozen=True)
+class Chain:
+    """The evidence for one action.
+
+    Args:
+        quotes: in the order of reasoning. There are none if nothing is worth quoting.
+        posterior: the probability of this chain, given the state and the action.
+
+    Examples:
+        >>> from torchrl_actprm.evidence import Chain, as_thought
+        >>> as_thought(Chain(quotes=(), posterior=1.0).quotes)
+        ''
+    """
+
+    quotes: tuple[Quote, ...]
+    posterior: float
+
+
+@dataclass(frozen=True)
+class Gain:
+    """How much better quoting explains the actions of held-out tasks than quoting nothing.
+
+    Both readers are linear, so a gain says that there is evidence to quote, and not that a
+    language model needs the help.
+
+    Args:
+        nats: the mean gain in an action's log-likelihood.
+        standard_error: of that mean, which is infinite with fewer than two steps.
+        steps: how many steps were held out.
+
+    Examples:
+        >>> from torchrl_actprm.evidence import Gain
+        >>> Gain(nats=1.3, standard_error=0.1, steps=80).helps
+        True
+    """
+
+    nats: float
+    standard_error: float
+    steps: int
+
+    @property
+    def helps(self) -> bool:
+        """Whether the gain exceeds the cost of a quote by more than its standard error."""
+        return self.nats - self.standard_error > _QUOTE_COST
+
+
+def _search(graph: Graph, target: Target, weights: Sequence[float]) -> list[Walk]:
+    """Finished walks: the likeliest under the prior, and those that hold the action's terms."""
+    worth = dict.fromkeys(target.form_terms, 2.0) | target.values
+    held = [[term for term in worth if term in found] for found in map(set, graph.terms)]
+    jumps = prior.log_probs(graph.jumps, weights)
+    holders = [unit for unit, found in enumerate(held) if found]
+    finished, beam = [], [Walk()]
+    for width in (*_BEAM, 0):
+        likely, guided = [], []
+        for walk in beam:
+            choice, quoted = graph.choice(walk), walk.quoted
+            scores = prior.log_probs(choice, weights)
+            finished.append(walk.then(choice, 0, scores[0]))
+            jumped = walk.then(choice, 1, scores[1])
+            options = [(walk, choice, index, scores[index]) for index in range(2, len(scores))]
+            likely += options
+            covered = {term for unit in quoted for term in held[unit]}
+            so_far = walk.log_prior + math.fsum(worth[term] for term in covered)
+            for option in options + [(jumped, graph.jumps, u, jumps[u]) for u in holders]:
+                before, offered, index, score = option
+                if new := [t for t in held[offered.moves[index].target] if t not in covered]:
+                    score += before.log_prior - walk.log_prior
+                    guided.append((so_far + score + sum(worth[term] for term in new), option))
+        kept = nlargest(width, likely, key=lambda option: option[0].log_prior + option[3])
+        kept += [option for _, option in nlargest(_GUIDED_BEAM, guided, key=lambda pair: pair[0])]
+        distinct = {(id(option[0]), *option[1:3]): option for option in kept}
+        beam = [walk.then(*rest) for walk, *rest in distinct.values()]
+    return finished
+
+
+def _sample(
+    episodes: Iterable[Episode], calls_only: bool, rng: random.Random
+) -> list[tuple[Conversation, Message, object]]:
+    """The states, actions and tasks of a random sample of steps, whose size is bounded."""
+    steps = (
+        (episode, index)
+        for episode in episodes
+        for index in episode.step_indices
+        if episode.messages[index].tool_calls or not calls_only
+    )
+    sample, size = [], 0
+    for episode, index in nlargest(_MAX_STEPS, steps, key=lambda _: rng.random()):
+        state = Conversation(episode.messages[:index], tools=episode.tools)
+        sample.append((state, episode.messages[index], task_of(episode)))
+        if (size := size + len(units(state))) > _MAX_UNITS:
+            break
+    if not sample:
+        raise ActPRMError(f"the logs have no {'tool call' if calls_only else 'action'} to explain")
+    return sample
+
+
+class EvidenceModel:
+    """Finds the chain of quotes from a state that best explains an action. Make one with ``fit``.
+
+    Attributes:
+        gain: what quoting gains on held-out tasks. If it does not help, every chain is empty.
+
+    Examples:
+        >>> from torchrl_actprm.data import Conversation, Episode, Message
+        >>> from torchrl_actprm.evidence import EvidenceModel, as_thought
+        >>> def log(n):
+        ...     text = f"Box {n} holds X{n}7. Box {n + 1} holds Y{n}3. What is in box {n}?"
+        ...     return Episode((Message("user", text), Message("assistant", f"X{n}7")))
+        >>> model = EvidenceModel.fit(log(n) for n in range(20))
+        >>> question, answer = log(90).messages
+        >>> as_thought(model.chain(Conversation((question,)), answer).quotes)
+        'Box 90 holds X907.'
+    """
+
+    def __init__(self, vocabulary: Vocabulary, reader: Reader) -> None:
+        self._vocabulary, self._reader, self._weights = vocabulary, reader, Weights(1)
+        self._prior: list[float] = []  # A copy of the weights, which the search reads faster.
+        self.gain = Gain(0.0, math.inf, 0)
+
+    @classmethod
+    def fit(
+        cls, episodes: Iterable[Episode], *, calls_only: bool = False, seed: int = 0
+    ) -> "EvidenceModel":
+        """Fit to a sample of the logs' steps, so that memory does not grow with the logs.
+
+        Args:
+            episodes: the logs. Their thoughts are ignored.
+            calls_only: whether to learn only from the steps that call a tool.
+            seed: decides the sample, and the tasks that are held out to measure ``gain``.
+
+        Raises:
+            ActPRMError: if there is no step to learn from.
+        """
+        rng = random.Random(seed)
+        sample = _sample(episodes, calls_only, rng)
+        tasks = list(dict.fromkeys(task for _, _, task in sample))
+        held_out = set(rng.sample(tasks, int(len(tasks) * _HELD_OUT_SHARE)))
+        states, actions, of_tasks = zip(*(s for s in sample if s[2] not in held_out), strict=True)
+        vocabulary = Vocabulary.of(states, of_tasks)
+        model, plain = (cls(vocabulary, Reader(actions, of_tasks)) for _ in range(2))
+        train = [model._step(state, action) for state, action in zip(states, actions, strict=True)]
+        test = [model._step(state, action) for state, action, task in sample if task in held_out]
+        for penalty, cost in _ROUNDS:
+            model._maximise(model._marginal(train, cost), penalty)
+        if len(test) > 1:
+            plain._maximise(plain._reader.log_likelihoods([(*step, Walk()) for step in train]))
+            unquoted = plain._reader.log_likelihoods([(*step, Walk()) for step in test])
+            gains = model._marginal(test, 0.0)() - unquoted()
+            model.gain = Gain(gains.mean().item(), gains.std().item() / len(test) ** 0.5, len(test))
+        if model.gain.helps:
+            model._maximise(model._marginal(train + test, _QUOTE_COST))
+        model._weights.frozen = model._reader.weights.frozen = True
+        return model
+
+    def chain(self, state: Conversation, action: Message) -> Chain:
+        """The chain of quotes from ``state`` that is likeliest, given that ``action`` followed."""
+        if not self.gain.helps:
+            return Chain((), 1.0)
+        graph, target = self._step(state, action)
+        walks = _search(graph, target, self._prior)
+        priors = [walk.log_prior - _QUOTE_COST * len(walk.hops) for walk in walks]
+        likelihoods = self._reader.log_likelihoods([(graph, target, walk) for walk in walks])()
+        shares = (torch.tensor(priors) + likelihoods).softmax(0).tolist()
+        posteriors = defaultdict[tuple[int, ...], float](float)
+        for walk, share in zip(walks, shares, strict=True):
+            posteriors[walk.quoted] += share  # A move and a jump can reach the same unit.
+        best = max(posteriors, key=posteriors.__getitem__)
+        return Chain(tuple(graph.units[unit] for unit in best), min(1.0, posteriors[best]))
+
+    def _step(self, state: Conversation, action: Message) -> Step:
+        return Graph(state, self._vocabulary, self._weights), self._reader.target(action)
+
+    def _marginal(self, steps: Sequence[Step], quote_cost: float) -> Callable[[], Tensor]:
+        """Search now, and return the steps' log-likelihoods as a function of the weights."""
+        found = [_search(*step, self._prior) for step in steps]
+        cases = [(*step, walk) for step, walks in zip(steps, found, strict=True) for walk in walks]
+        owners = torch.repeat_interleave(torch.tensor([len(walks) for walks in found]))
+        costs = torch.tensor([quote_cost * len(walk.hops) for _, _, walk in cases])
+        priors = prior.log_priors([walk for _, _, walk in cases])
+        reader = self._reader.log_likelihoods(cases)
+        return lambda: group_logsumexp(priors(self._weights.table) + reader() - costs, owners)
+
+    def _maximise(self, log_likelihoods: Callable[[], Tensor], prior_l2: float = _L2) -> None:
+        reader = self._reader
+        weights = [self._weights.table, reader.weights.table, reader.overlap, reader.gates]
+        optimizer = torch.optim.LBFGS(
+            [each.requires_grad_() for each in weights],
+            max_iter=_ITERATIONS,
+            history_size=8,
+            line_search_fn="strong_wolfe",
+        )
+
+        def loss() -> Tensor:
+            optimizer.zero_grad()
+            squares = [each.square().sum() for each in weights]
+            value = prior_l2 * squares[0] + _L2 * sum(squares[1:]) - log_likelihoods().sum()
+            value.backward()
+            return value.detach()
+
+        optimizer.step(loss)
+        for each in weights:
+            each.requires_grad_(False).grad = None
+        self._prior = self._weights.table[:, 0].tolist()
