@@ -17,7 +17,7 @@ from torch import Tensor
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.conversation import Conversation, Episode, Message
-from torchrl_actprm.data.tasks import task_of
+from torchrl_actprm.data.tasks import Task, task_of
 from torchrl_actprm.evidence import prior
 from torchrl_actprm.evidence.linear import Weights, group_logsumexp
 from torchrl_actprm.evidence.prior import Graph, Vocabulary, Walk
@@ -110,13 +110,13 @@ def _search(graph: Graph, target: Target, weights: Sequence[float]) -> list[Walk
         kept = nlargest(width, likely, key=lambda option: option[0].log_prior + option[3])
         kept += [option for _, option in nlargest(_GUIDED_BEAM, guided, key=lambda pair: pair[0])]
         distinct = {(id(option[0]), *option[1:3]): option for option in kept}
-        beam = [walk.then(*rest) for walk, *rest in distinct.values()]
+        beam = [walk.then(choice, index, score) for walk, choice, index, score in distinct.values()]
     return finished
 
 
 def _sample(
     episodes: Iterable[Episode], calls_only: bool, rng: random.Random
-) -> list[tuple[Conversation, Message, object]]:
+) -> list[tuple[Conversation, Message, Task]]:
     """The states, actions and tasks of a random sample of steps, whose size is bounded."""
     steps = (
         (episode, index)

@@ -196,7 +196,7 @@ class Graph:
         """What can follow ``walk``. The first move stops, and the second jumps."""
         quoted, used = walk.quoted, {term for hop in walk.hops for term in hop.links}
         moves = [m for m in self.moves(quoted[-1] if quoted else START) if m.target not in quoted]
-        rows = {}
+        rows: dict[object, list[int]] = {}
         for kind in (STOP, JUMP, "near", "new link", "old link"):
             features = [(kind,), (kind, len(quoted)), (kind, len(quoted), self.situation)]
             rows[kind] = self._weights.rows(features)

@@ -124,7 +124,8 @@ class Reader:
 
         bags, overlaps, sources, owners = [], [], [], []
         for index, (graph, target, walk) in enumerate(cases):
-            rows, shares = [], [0.0] * len(self._forms)
+            rows: list[int] = []
+            shares = [0.0] * len(self._forms)
             if walk.hops:
                 rows, shares = ending(graph, walk.hops[-1].target)
             for depth, hop in enumerate(walk.hops):
