@@ -39,9 +39,9 @@ def main() -> None:
     steps = random.Random(0).sample(logged, arguments.steps)
     context = Context(history=0, thought_tokens=arguments.thought_tokens, action_tokens=8)
     lm = LanguageModel.from_pretrained(arguments.teacher, context=context, frozen=True)
-    examples, count = read_examples(arguments.examples), preset.weighting.num_thoughts
+    examples, count = read_examples(arguments.examples), preset.best.num_thoughts
     teacher = ModelTeacher(
-        lm, num_thoughts=count, examples=examples, temperature=preset.temperature
+        lm, num_thoughts=count, examples=examples, temperature=preset.proposal.temperature
     )
     rewards = {
         "exact": ActionLikelihood(lm, per_token=False),
@@ -66,7 +66,7 @@ def main() -> None:
     print(f"Steps with a true proposal: {fmean(map(any, verdicts)):.0%}")
     for name, picked in picks.items():
         scored, true = zip(*picked, strict=True)
-        kept = [true[index] for index in best_explained(scored, preset.weighting.keep)]
+        kept = [true[index] for index in best_explained(scored, preset.best.keep)]
         print(
             f"True picks by {name}: {fmean(true):.0%} of all steps, {fmean(kept):.0%} of those kept"
         )

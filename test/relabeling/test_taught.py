@@ -8,6 +8,7 @@ import shutil
 import signal
 import weakref
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,15 @@ import tiny
 from server import numbered, refusal, serving
 from torchrl_actprm import ActPRMError, ActPRMWarning
 from torchrl_actprm._tensordicts import get_objects, stack_objects
-from torchrl_actprm.data import Candidates, Conversation, Thought, read_logs, write_logs
+from torchrl_actprm.data import (
+    Candidates,
+    Conversation,
+    Episode,
+    Message,
+    Thought,
+    read_logs,
+    write_logs,
+)
 from torchrl_actprm.data.scores import ScoredStep, best_explained
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import Proposer
@@ -29,7 +38,7 @@ from torchrl_actprm.objectives import SFTLoss
 from torchrl_actprm.relabeling import parts
 from torchrl_actprm.relabeling.relabeller import Relabeller
 from torchrl_actprm.runs.samples import MetricsAndSamples
-from torchrl_actprm.trainers import Run, driver, optimizer
+from torchrl_actprm.trainers import Recipe, Run, driver, optimizer
 from torchrl_actprm.trainers.stages.self_training import posterior_weights
 
 SMALL = "--thought-tokens 5 --action-tokens 4 --num-thoughts 2"
@@ -453,3 +462,18 @@ def test_the_lookup_demo(actprm, model_folder, teacher):
     assert "and 0% of its thoughts were true" in shown
     assert not any(m.thought for e in read_logs("runs/demo/logs.jsonl") for m in e.messages)
     assert "Are the thoughts real?" in Path("runs/demo/report.html").read_text()
+
+
+@pytest.mark.slow
+def test_the_quoted_preset_clones_the_evidence_and_refuses_logs_without_any(tmp_path, cloned):
+    def log(n, answer):
+        text = f"Box {n} holds X{n}7. Box {n + 1} holds Y{n}3. What is in box {n}?"
+        return Episode((Message("user", text), Message("assistant", answer)))
+
+    recipe = Recipe.from_preset("quoted", updates=1, steps_per_update=4, eval_steps=1)
+    lm = tiny.language_model(context=replace(tiny.CONTEXT, thought_tokens=24))
+    small_runs.train(recipe, tmp_path / "a", lm=lm, data=[log(n, f"X{n}7") for n in range(24)])
+    assert len(cloned) == 4
+    assert all(m.thought == f"Box {m.content[1:-1]} holds {m.content}." for m in cloned)
+    with pytest.raises(ActPRMError, match="clone them with sft"):
+        small_runs.train(recipe, tmp_path / "b", data=[log(n, "yes") for n in range(24)])

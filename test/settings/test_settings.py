@@ -49,6 +49,7 @@ URL = "http://localhost/v1"
         (RelabelSettings, {"teacher": "m", "teacher_model": "m"}, "unless teacher is a URL"),
         (RelabelSettings, {"teacher": ""}, "teacher must have at least 1 character"),
         (RelabelSettings, {"scorer": URL}, "scorer must be a local model"),
+        (RelabelSettings, {"proposal": "quotes", "teacher": "m"}, "unless proposal is hindsight"),
         (RelabelSettings, {"keep": 0}, "greater than 0"),
         (RelabelSettings, {"weighting": "uniform", "keep": 0.5}, "unless weighting is top-k"),
     ],
@@ -86,7 +87,7 @@ def test_a_recipe_is_stored_whole(name):
 def test_an_option_goes_to_the_stages_that_have_a_use_for_it():
     options = {"teacher": URL, "teacher_model": "m", "scorer": "base", "workers": 2, "updates": 9}
     relabel, sft, own = (recipe := Recipe.from_preset("taught", **options)).stages
-    assert (relabel.weighting.scoring.scorer, relabel.ray, own.workers.value) == ("base", None, 2)
+    assert (relabel.best.scoring.scorer, relabel.ray, own.workers.value) == ("base", None, 2)
     assert "scorer" not in own.options()
     assert (recipe.limit.updates, sft.until.updates, own.until.updates) == (9, None, None)
     assert Recipe([SFTSettings(held_out=0.5), SFTSettings()]).stages[1].validation.held_out == 0.5

@@ -53,8 +53,8 @@ Preset = Annotated[
     str | None,
     typer.Option(
         metavar=f"[{'|'.join(PRESETS)}]",
-        help="The recipe. Taught learns from a teacher and then by itself. Bandit and nobandit are "
-        "the paper's. Other flags go on top.",
+        help="The recipe. Taught learns from a teacher, and quoted from the evidence for each "
+        "action. Bandit and nobandit are the paper's. Other flags go on top.",
     ),
 ]
 Resume = Annotated[

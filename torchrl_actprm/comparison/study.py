@@ -65,10 +65,12 @@ def _last_stage(recipe: Recipe, plan: CompareSettings) -> LogSettings:
     return last
 
 
-def _picked(plan: CompareSettings, *, has_thoughts: bool, has_teacher: bool) -> list[Arm]:
+def _picked(plan: CompareSettings, recipe: Recipe, *, has_thoughts: bool) -> list[Arm]:
+    has_teacher = recipe.stages[0].options().get("teacher") is not None
     if plan.arms is None:
         allowed = {"logged": has_thoughts, "teacher": has_teacher}
         allowed["relabelled"] = plan.match != "tokens"
+        allowed["uniform"] = "num_thoughts" in recipe.options()
         return [arm for arm in get_args(Arm) if allowed.get(arm, True)]
     if "teacher" in plan.arms and not has_teacher:
         raise ActPRMError("the arm teacher needs a teacher; name one, or leave that arm out")
@@ -197,11 +199,7 @@ def compare(
     logs = split_logs(lm, studied, recipe, version)
     recipe = _matched(recipe, match, logs.record["train_steps"])
     check_actions(lm, tested, calls_only=last.steps.calls_only)
-    picked = _picked(
-        plan,
-        has_thoughts=bool(logged_thoughts(logs.train, last.steps)),
-        has_teacher=recipe.stages[0].options().get("teacher") is not None,
-    )
+    picked = _picked(plan, recipe, has_thoughts=bool(logged_thoughts(logs.train, last.steps)))
     if {"actprm", "relabelled", "uniform"} & set(picked):
         check_context(lm, recipe)
     suite = TestSuite(

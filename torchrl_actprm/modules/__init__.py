@@ -5,6 +5,7 @@ from torchrl_actprm.modules.baselines import ExpertPolicy, LoggedPolicy, Uniform
 from torchrl_actprm.modules.critic import Critic
 from torchrl_actprm.modules.history import HistoryPolicy
 from torchrl_actprm.modules.proposer import Proposer
+from torchrl_actprm.modules.quotes import QuoteProposer
 from torchrl_actprm.modules.rewards import ActionLikelihood, JointLikelihood, ThoughtReward
 from torchrl_actprm.modules.sampler import ThoughtSampler
 from torchrl_actprm.modules.scorer import ActionScorer
@@ -25,6 +26,7 @@ __all__ = [
     "LoggedPolicy",
     "ModelTeacher",
     "Proposer",
+    "QuoteProposer",
     "SimulatedUser",
     "ThoughtReward",
     "ThoughtSampler",

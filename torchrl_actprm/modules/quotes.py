@@ -5,23 +5,24 @@ from collections.abc import Sequence
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.conversation import Conversation, Message
 from torchrl_actprm.evidence import EvidenceModel, as_thought
+from torchrl_actprm.lm import Chat
 from torchrl_actprm.modules.proposer import Proposer
 
 
 class QuoteProposer(Proposer):
     """Proposes, in hindsight, the chain of quotes that best explains each logged action.
 
-    Where nothing is worth quoting, the thought is empty.
+    Where nothing is worth quoting, the thought is a dash, so that an agent learns to say so.
 
     Args:
         evidence: a fitted model of the logs.
-        num_thoughts: the size of a step's group, which repeats the one thought.
+        chat: the student's. If given, only what the student sees can be quoted.
 
     Examples:
         >>> from torchrl_actprm.data import Episode, Message
         >>> from torchrl_actprm.envs import LogReplayEnv, get_objects
         >>> from torchrl_actprm.evidence import EvidenceModel
-        >>> from torchrl_actprm.modules.quotes import QuoteProposer
+        >>> from torchrl_actprm.modules import QuoteProposer
         >>> def log(n):
         ...     text = f"Box {n} holds X{n}7. Box {n + 1} holds Y{n}3. What is in box {n}?"
         ...     return Episode((Message("user", text), Message("assistant", f"X{n}7")))
@@ -31,9 +32,9 @@ class QuoteProposer(Proposer):
         'Box 90 holds X907.'
     """
 
-    def __init__(self, evidence: EvidenceModel, *, num_thoughts: int = 1) -> None:
-        super().__init__(num_thoughts=num_thoughts, proposal="hindsight")
-        self.evidence = evidence
+    def __init__(self, evidence: EvidenceModel, *, chat: Chat | None = None) -> None:
+        super().__init__(num_thoughts=1, proposal="hindsight")
+        self.evidence, self._chat = evidence, chat
 
     def propose(
         self,
@@ -45,5 +46,6 @@ class QuoteProposer(Proposer):
         for state, action in zip(states, actions, strict=True):
             if action is None:
                 raise ActPRMError("QuoteProposer needs the logged action, so keep it in hindsight")
-            thoughts.append([as_thought(self.evidence.chain(state, action).quotes)])
+            seen = state if self._chat is None else self._chat.visible(state)
+            thoughts.append([as_thought(self.evidence.chain(seen, action).quotes) or "-"])
         return thoughts

@@ -28,7 +28,7 @@ def relabel_settings(trained: Recipe | None, **changes: Any) -> RelabelSettings:
     options = {} if trained is None or trained.on_logs is None else trained.options()
     kept = (*_FOR_A_TEACHER, "frozen_hindsight", "reward", "scorer")
     usual = {"reward": "mean", "scorer": "policy"} | {k: options[k] for k in kept if k in options}
-    if "teacher" in options or options.get("mode") == "self-training":
+    if "teacher_steps" in options or options.get("mode") == "self-training":
         usual |= _OWN_THOUGHTS  # They are all that it learned.
     if (teacher := changes.get("teacher")) is not None:
         usual = {name: usual[name] for name in _FOR_A_TEACHER if name in usual}
@@ -68,7 +68,9 @@ def relabel_file(
         named = map(job.settings.options().get, ("teacher", "scorer"))
         migrations.upgrade_progress(output, (lm.folder, lm.model.name_or_path, *named))
         identity = job.identity() | {"logs": digest.hexdigest(), "output": [*vars(form).values()]}
-        relabeller = job.load(top_k=form.top_k, only_missing=form.only_missing, scores=form.scores)
+        relabeller = job.load(
+            episodes, top_k=form.top_k, only_missing=form.only_missing, scores=form.scores
+        )
         output.begin(identity)
         if job.progress and (done := output.progress["episodes"]):
             note(f"Going on after {done} of {count} episodes.")

@@ -20,12 +20,12 @@ from torchrl_actprm.modules import (
     Proposer,
     ThoughtReward,
 )
-from torchrl_actprm.relabeling.parts import Unscored, make_proposer, make_reward
+from torchrl_actprm.relabeling.parts import Unscored, make_proposer, make_quoter, make_reward
 from torchrl_actprm.relabeling.relabeller import Relabeller
 from torchrl_actprm.runs.resume import digest
 from torchrl_actprm.settings.relabel import (
-    BestThought,
     LocalTeacher,
+    Quotes,
     RelabelSettings,
     ServedTeacher,
 )
@@ -67,7 +67,8 @@ class RelabelJob:
         settings, options, model = self.settings, self.settings.options(), self.lm.describe()
         found = {name: options[name] for name in _DECIDING if name in options} | {
             "hindsight": settings.proposal.value == "hindsight",
-            "scored": isinstance(settings.weighting, BestThought),
+            "scored": settings.best is not None,
+            "quotes": isinstance(settings.proposal, Quotes),
             "examples": digest(map(asdict, read_examples(settings.examples))),
             "context": model["context"],
             "quantize": model["quantize"],
@@ -78,8 +79,8 @@ class RelabelJob:
         return json.loads(json.dumps(found))
 
     def _fingerprints(self) -> Record:
-        teacher, weighting, found = self.settings.teacher, self.settings.weighting, {}
-        scoring = weighting.scoring if isinstance(weighting, BestThought) else None
+        teacher, best, found = self.settings.teacher, self.settings.best, {}
+        scoring = None if best is None else best.scoring
         if isinstance(teacher, LocalTeacher):
             with at("teacher"):
                 found["teacher"] = stored_fingerprint(teacher.value)
@@ -88,17 +89,17 @@ class RelabelJob:
                 found["scorer"] = stored_fingerprint(scoring.other_model)
         return found | {"student": self.lm.fingerprint()}
 
-    def load(self, **output: Any) -> Relabeller:
+    def load(self, episodes: Episodes, **output: Any) -> Relabeller:
         """Load the models. ``output`` has the ``Relabeller``'s options for what it writes."""
-        settings, weighting, teacher = self.settings, self.settings.weighting, self.settings.teacher
-        proposer = self.proposer or make_proposer(self.lm, settings, self.seed)
+        settings, best, teacher = self.settings, self.settings.best, self.settings.teacher
+        if (proposer := self.proposer) is None and isinstance(settings.proposal, Quotes):
+            proposer = make_quoter(self.lm, episodes(), settings.steps.calls_only)
+        proposer = proposer or make_proposer(self.lm, settings, self.seed)
         scorer = ActionScorer(self.lm, reward=Unscored())
-        if isinstance(weighting, BestThought):
+        if best is not None:
             local = proposer.lm if isinstance(proposer, ModelTeacher) else None
-            reward = self.reward or make_reward(
-                self.lm, weighting.scoring, settings.examples, local
-            )
-            penalty = weighting.scoring.length_penalty
+            reward = self.reward or make_reward(self.lm, best.scoring, settings.examples, local)
+            penalty = best.scoring.length_penalty
             scorer = ActionScorer(self.lm, reward=reward, length_penalty=penalty)
         rows, size = settings.num_envs, None
         if isinstance(teacher, ServedTeacher):

@@ -147,7 +147,7 @@ class LabelsFolder:
         models = (self._job.lm.folder, *map(settings.options().get, ("teacher", "scorer")))
         migrations.upgrade_progress(output, models)
         output.begin(job)
-        relabeller = self._job.load(scores=True)
+        relabeller = self._job.load(lambda: self._episodes, scores=True)
         relabeller = replace(relabeller, top_k=relabeller.sampler.num_thoughts)
         batches = self._job.write(
             relabeller,

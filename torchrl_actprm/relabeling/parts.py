@@ -1,14 +1,15 @@
 """The proposer, the reward and the other models that a stage's settings name."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
 
-from torchrl_actprm._errors import at
-from torchrl_actprm.data.conversation import Conversation, Message
+from torchrl_actprm._errors import ActPRMError, at
+from torchrl_actprm.data.conversation import Conversation, Episode, Message
 from torchrl_actprm.data.reply import Thought
 from torchrl_actprm.data.worked_examples import read_examples
+from torchrl_actprm.evidence import EvidenceModel
 from torchrl_actprm.lm import LanguageModel, folders
 from torchrl_actprm.modules import (
     ActionLikelihood,
@@ -16,10 +17,11 @@ from torchrl_actprm.modules import (
     JointLikelihood,
     ModelTeacher,
     Proposer,
+    QuoteProposer,
     ThoughtReward,
     ThoughtSampler,
 )
-from torchrl_actprm.settings.relabel import BestThought, RelabelSettings, ServedTeacher
+from torchrl_actprm.settings.relabel import Quotes, RelabelSettings, ServedTeacher
 from torchrl_actprm.settings.thoughts import HindsightProposal, Scoring, StateProposal
 
 
@@ -89,10 +91,22 @@ def make_sampler(
     )
 
 
+def make_quoter(lm: LanguageModel, episodes: Iterable[Episode], calls_only: bool) -> QuoteProposer:
+    evidence = EvidenceModel.fit(episodes, calls_only=calls_only)
+    if not evidence.gain.helps:
+        raise ActPRMError(
+            "no chain of quotations explains these logs' actions better than none does; clone "
+            "them with sft, or give a teacher to the preset taught"
+        )
+    return QuoteProposer(evidence, chat=lm.chat)
+
+
 def make_proposer(lm: LanguageModel, settings: RelabelSettings, seed: int) -> Proposer:
     """The settings' teacher or, without one, the model itself."""
-    count = settings.weighting.num_thoughts if isinstance(settings.weighting, BestThought) else 1
-    teacher, proposal, temperature = settings.teacher, settings.proposal, settings.temperature
+    count = 1 if settings.best is None else settings.best.num_thoughts
+    teacher, proposal = settings.teacher, settings.proposal
+    assert not isinstance(proposal, Quotes)
+    temperature = proposal.temperature
     if teacher is None:
         return make_sampler(
             lm, proposal, settings.examples, num_thoughts=count, temperature=temperature, seed=seed

@@ -113,7 +113,7 @@ class Recipe:
 
     @classmethod
     def from_preset(cls, name: str, **options: Any) -> Self:
-        """``taught``, ``bandit``, ``nobandit`` or ``babyai``, with these options on top."""
+        """``taught``, ``quoted``, ``bandit``, ``nobandit`` or ``babyai``, with these options."""
         return cls.from_table({"preset": name, **read_preset(name)}).replace(**options)
 
     @classmethod

@@ -60,6 +60,33 @@ class AnyThought(Choice):
     value: Literal["uniform"] = "uniform"
 
 
+class Generated(Choice):
+    """Thoughts that a language model writes."""
+
+    teacher: ServedTeacher | LocalTeacher | None = option(
+        None, "Proposes the thoughts: a hub name, a folder, or an OpenAI-compatible URL."
+    )
+    examples: Name = option("generic", thoughts.EXAMPLES)
+    temperature: float = option(1.0, "The temperature of the proposals.", ge=0)
+    weighting: BestThought | AnyThought = option(
+        "top-k", "Take each step's best thought, or as a control one that no reward has seen."
+    )
+
+
+class InHindsight(thoughts.HindsightProposal, Generated):
+    """The writer sees the logged action."""
+
+
+class FromTheState(thoughts.StateProposal, Generated):
+    """The writer sees what a deployed agent does."""
+
+
+class Quotes(Choice):
+    """The chain of quotations from the context that best explains the logged action."""
+
+    value: Literal["quotes"] = "quotes"
+
+
 class Ray(Choice):
     value: Name
     meaning = "given"
@@ -74,23 +101,13 @@ class RelabelSettings(StageSettings):
 
     Examples:
         >>> from torchrl_actprm.trainers import RelabelSettings
-        >>> RelabelSettings(teacher="Qwen/Qwen3-14B", keep=0.5).weighting.keep
+        >>> RelabelSettings(teacher="Qwen/Qwen3-14B", keep=0.5).best.keep
         0.5
     """
 
     kind = "relabel"
     title = "Labelling"
-    teacher: ServedTeacher | LocalTeacher | None = option(
-        None, "Proposes the thoughts: a hub name, a folder, or an OpenAI-compatible URL."
-    )
-    examples: Name = option("generic", thoughts.EXAMPLES)
-    proposal: thoughts.HindsightProposal | thoughts.StateProposal = option(
-        "hindsight", thoughts.PROPOSAL
-    )
-    temperature: float = option(1.0, "The temperature of the proposals.", ge=0)
-    weighting: BestThought | AnyThought = option(
-        "top-k", "Take each step's best thought, or as a control one that no reward has seen."
-    )
+    proposal: InHindsight | FromTheState | Quotes = option("hindsight", thoughts.PROPOSAL)
     teacher_steps: int | None = option(
         None, "Label episodes until they have this many steps. By default, all.", ge=1
     )
@@ -100,9 +117,23 @@ class RelabelSettings(StageSettings):
     ray: Ray | None = option(None, "Run the workers on Ray: local, or a cluster's address.")
 
     @property
+    def teacher(self) -> ServedTeacher | LocalTeacher | None:
+        return self.proposal.teacher if isinstance(self.proposal, Generated) else None
+
+    @property
+    def best(self) -> BestThought | None:
+        """How each step's best thought is picked, if thoughts are scored."""
+        weighting = self.proposal.weighting if isinstance(self.proposal, Generated) else None
+        return weighting if isinstance(weighting, BestThought) else None
+
+    @property
+    def examples(self) -> str:
+        return self.proposal.examples if isinstance(self.proposal, Generated) else "generic"
+
+    @property
     def thought_filter(self) -> ThoughtFilter:
         """Which labelled steps keep their thought."""
-        if not isinstance(best := self.weighting, BestThought):
+        if (best := self.best) is None:
             return ThoughtFilter(skip=True)
         bounds = {"min_score": best.min_score, "min_gain": best.min_gain}
         return ThoughtFilter(keep=best.keep, skip=best.unkept == "skip", **bounds)

@@ -9,7 +9,7 @@ from torchrl_actprm.settings.base import Choice, Settings, option
 from torchrl_actprm.settings.common import Name
 
 EXAMPLES = "Worked examples: a file, or generic, lookup, babyai or babyai-goto."
-PROPOSAL = "Whether a proposal sees the logged action."
+PROPOSAL = "Whether a proposal sees the logged action. Labels may also be quotes of the context."
 REWARD = (
     "The action's likelihood a token (mean) or in all (exact), or that of thought and action after "
     "the examples (joint)."
