@@ -25,7 +25,7 @@ HERE = Path(__file__).parent
 WORLDS = tomllib.loads((HERE / "worlds.toml").read_text(encoding="utf-8"))
 _VALIDATION_GAMES = 20
 _TINY = {"updates": 1, "num_thoughts": 2, "steps_per_update": 2, "turns_per_update": 4}
-_TINY |= {"num_envs": 1, "teacher_steps": 2, "eval_steps": 1}
+_TINY |= {"num_envs": 1, "teacher_steps": 2, "eval_steps": 1, "held_out": 0}
 
 
 def unpack_games(archive: Path, folder: Path) -> None:

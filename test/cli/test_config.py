@@ -122,6 +122,7 @@ def test_a_file_can_hold_a_recipe_and_the_model(actprm, model_folder):
     run = Run("a")
     assert [(stage.seed, stage.steps_per_update) for stage in run.recipe().stages] == [(3, 2)] * 2
     assert (run.record["updates"], run.record["model"]["context"]["history"]) == (2, 0)
+    assert "leave out the preset" in actprm("train x --config mine.toml --preset taught --out b", 2)
     assert "use train" in actprm("sft logs.jsonl --config mine.toml --out b", status=2)
 
 

@@ -251,6 +251,15 @@ def test_labels_that_a_time_limit_cut_short_are_finished_later(tmp_path, teacher
     assert later.record["stages"][1]["updates"] > first["updates"]
 
 
+def test_only_a_run_that_ended_with_updates_to_spare_labels_more(tmp_path, teacher, clock):
+    options = {"num_envs": 1, "updates": 4, "time_limit": 12, "resume": True}
+    with small_runs.stopped_after(3):
+        taught(tmp_path, teacher, **options)
+    for _ in range(2):
+        record = taught(tmp_path, teacher, **options).record
+        assert (record["labelling"]["steps"], record["updates"], record["stage"]) == (6, 4, 2)
+
+
 def test_labels_are_not_reused_after_the_teacher_has_changed(tmp_path, teacher):
     own = shutil.copytree(teacher, tmp_path / "teacher")
     options = {"updates": 1, "teacher_steps": 1, "parts": {"labels": tmp_path / "labels"}}
@@ -336,7 +345,7 @@ def test_a_served_teacher_is_asked_once_for_any_number_of_runs(
 
 def test_a_step_at_which_the_server_failed_is_labelled_by_the_next_run(tmp_path, monkeypatch):
     def flagging(body, *rest):
-        return refusal(403, "Flagged.") if "then b1" in str(body) else numbered(body, *rest)
+        return refusal(403, "Flagged.") if "then f1" in str(body) else numbered(body, *rest)
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     with serving(flagging) as server:

@@ -153,7 +153,8 @@ def test_running_out_of_memory_names_what_to_lower(actprm, model_folder, monkeyp
 
 @pytest.mark.parametrize("asynchronous", [False, True])
 def test_a_dead_worker_ends_the_run_with_a_checkpoint_that_resumes(tmp_path, asynchronous):
-    changes = {"workers": 1, "asynchronous": asynchronous, "estimator": "vtrace", "think": False}
+    changes = {"workers": 1, "estimator": "vtrace", "think": False}
+    changes |= {"asynchronous": True} if asynchronous else {}
     changes |= {"save_every": 99, "eval_every": 99}
     with (
         small_runs.after_update(2, lambda: multiprocessing.active_children()[0].kill()),

@@ -100,6 +100,7 @@ def test_an_option_goes_to_the_stages_that_have_a_use_for_it():
         ([], "one or more"),
         ([RelabelSettings()], "needs a later sft stage"),
         ([RelabelSettings(), SFTSettings(think=False)], "needs a later sft stage"),
+        ([RelabelSettings(), SFTSettings()] * 2, "the same labels again"),
         ([SFTSettings(held_out=0.2), SFTSettings(held_out=0.3)], "the same held_out"),
         ([SFTSettings(start="later"), SFTSettings(name="later")], "start must be one of"),
         ([SFTSettings(name="a"), SFTSettings(name="a")], "is taken"),

@@ -11,8 +11,17 @@ from hypothesis import strategies as st
 
 import small_runs
 import tiny
-from torchrl_actprm.data import Episode, Message, read_logs, split_by_task, write_logs
+from torchrl_actprm.data import (
+    Conversation,
+    Episode,
+    Message,
+    WorkedExample,
+    read_logs,
+    split_by_task,
+    write_logs,
+)
 from torchrl_actprm.data.tasks import SeenTasks
+from torchrl_actprm.relabeling.worked_examples import observation_of, sources_of
 from torchrl_actprm.trainers import Run
 
 CLOCKS = [
@@ -90,6 +99,19 @@ def test_no_worked_example_shows_a_task_that_is_held_out_or_tested(actprm, model
     assert unseen[0] == unseen[1]
     assert len(unseen[0]) >= 3
     assert not shown & {episode.messages[1].content for episode in unseen[0]}
+
+
+def test_an_example_is_traced_to_its_task_unless_many_tasks_have_its_step():
+    logs = [ticket("Hi", "Hello.", "      <li>\n" * 99 + f"order {n}", "track") for n in range(9)]
+    greeting, request = (
+        WorkedExample(
+            observation=observation_of(Conversation(logs[4].messages[:index])),
+            thought="so",
+            action=logs[4].messages[index],
+        )
+        for index in (2, 4)
+    )
+    assert sources_of([greeting, request], logs) == [logs[4]]
 
 
 def test_a_run_is_private_and_its_labels_hold_only_what_a_model_sees(tmp_path):

@@ -97,6 +97,18 @@ def test_what_ends_a_stage(tmp_path, monkeypatch, until, updates, ended_by):
     assert record["updates"] == 10
 
 
+def test_stages_with_no_end_share_the_runs_limit_and_take_the_logs_in_new_orders(tmp_path):
+    recipe = Recipe([SFTSettings()] * 3, updates=3, **SMALL | {"learning_rate": 0})
+    run = small_runs.train(recipe, tmp_path)
+    assert [stage["updates"] for stage in run.record["stages"]] == [1, 2, 3]
+    assert len({loss for _, loss in run.metrics()["train/loss_sft"]}) > 1
+
+
+def test_a_model_with_another_context_than_the_recipes_is_refused(tmp_path):
+    with pytest.raises(ActPRMError, match="Context"):
+        small_runs.train(Recipe.from_preset("babyai"), tmp_path)
+
+
 def test_thought_dropout_mixes_the_loss_with_that_of_no_thought(lm):
     log = tiny.episode("a", 1, calls=True)
     with_thought, without = (

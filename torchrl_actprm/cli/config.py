@@ -1,6 +1,7 @@
 """The recipe and the flags of a training command, from its run's record, a file, and the line."""
 
 import inspect
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
@@ -28,12 +29,18 @@ _OF_ONE_CALL = {"out", "resume"}
 def _yaml(text: str) -> Any:
     import yaml
 
+    class Loader(yaml.SafeLoader):
+        """YAML 1.1 would read 1e-4 as text."""
+
+    Loader.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(r"[\d.]+[eE][-+]?\d+$"), None
+    )
     try:
         top = yaml.compose(text, yaml.SafeLoader)
         keys = [key.value for key, _ in top.value] if isinstance(top, yaml.MappingNode) else []
         if repeated := next((key for key in keys if keys.count(key) > 1), None):
             raise ValueError(f"{repeated} is set twice")
-        return yaml.safe_load(text)
+        return yaml.load(text, Loader)
     except yaml.YAMLError as error:
         raise ValueError(str(error)) from error
 
@@ -80,8 +87,8 @@ def _typed(name: str, value: Any, flags: Mapping[str, Any]) -> Any:
         near = "".join(f"; did you mean {n}?" for n in get_close_matches(name, flags, n=1))
         raise ActPRMError(f"this command has no setting {name!r}{near}")
     kind, option = get_args(flags[name])
-    # Strictly, or 1 would pass for true. But YAML reads 1e-4 as text, and a path is text too.
-    lenient = isinstance(value, str) and bool({float, Path} & set(get_args(kind)))
+    # Strictly, or 1 would pass for true. But a path is text.
+    lenient = Path in get_args(kind)
     try:
         value = TypeAdapter(kind | None).validate_python(value, strict=not lenient)
     except ValidationError as error:
@@ -99,8 +106,8 @@ def _over(lower: Given, upper: Given) -> Given:
 
 def _to_keep(values: Given) -> Given:
     """With folders named so that they are found from anywhere."""
-    paths = {name: Path(values[name]) for name in _STARTS & values.keys()}
-    starts = {name: path for name, path in paths.items() if name == "from_run" or path.is_dir()}
+    paths = {name: Path(values[name]) for name in {*_STARTS, "labels"} & values.keys()}
+    starts = {name: path for name, path in paths.items() if name != "model" or path.is_dir()}
     return values | {name: str(folder.resolve()) for name, folder in starts.items()}
 
 
@@ -139,8 +146,9 @@ def configurable(*stages: type[StageSettings]) -> Callable[[Command], Command]:
             given = {key: arguments[key] for key in flags if arguments[key] is not defaults[key]}
             values = _over(values, given)
             if (preset := values.pop("preset", None)) is not None:
-                if recipe is None or not resumed:
-                    recipe = Recipe.from_preset(preset)
+                if recipe is not None and not resumed:
+                    raise ActPRMError(f"{config} has stages of its own; leave out the preset")
+                recipe = recipe or Recipe.from_preset(preset)
                 if recipe.preset not in (None, preset):
                     raise ActPRMError(f"cannot resume {out}: its preset was {recipe.preset}")
             if (
@@ -151,6 +159,8 @@ def configurable(*stages: type[StageSettings]) -> Callable[[Command], Command]:
                 raise ActPRMError(f"{name} runs {name} stages only; use train for other recipes")
             changes = {key: value for key, value in values.items() if key not in others}
             context = {} if recipe is None else recipe.context
+            if recipe is not None:
+                recipe = recipe.replace(**{key: values[key] for key in context.keys() & values})
             values = {k: v for k, v in (context | values).items() if k in others and v is not None}
             command(
                 **{p.name: arguments[p.name] for p in own} | values,

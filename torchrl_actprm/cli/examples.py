@@ -9,13 +9,15 @@ from torchrl_actprm._files import write_whole
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm.cli import options, reading
 from torchrl_actprm.cli.flags import Given, flags
-from torchrl_actprm.data import Conversation, Message, read_examples
+from torchrl_actprm.data import Conversation, Message, read_examples, split_by_task
 from torchrl_actprm.data.reply import Thought
+from torchrl_actprm.data.tasks import task_names
 from torchrl_actprm.data.tool_calls import arguments_of
 from torchrl_actprm.data.values import Record, dumps
 from torchrl_actprm.settings.relabel import RelabelSettings
 
 _DRAFTS, _TEMPERATURE = 2, 0.5
+_SPARED_TASKS = 2  # No example shows them, so that one can be held out and one tested.
 
 
 def _action(action: Message) -> str | Record:
@@ -58,6 +60,8 @@ def examples(
     settings = RelabelSettings.from_some(drafting, **named)
     read_examples(like)
     episodes = reading.read_episodes(logs, how, all_episodes=all_episodes, limit=max_episodes)
+    if (tasks := len(set(task_names(episodes)))) > _SPARED_TASKS:
+        episodes = split_by_task(episodes, held_out=_SPARED_TASKS / tasks)[0]
 
     from torchrl_actprm.relabeling.parts import make_proposer
     from torchrl_actprm.relabeling.worked_examples import observation_of, varied_steps

@@ -102,7 +102,7 @@ def train(
     labels: Annotated[
         str | None,
         typer.Option(
-            help="Where the teacher's labels are kept, for other runs too. [default: OUT]"
+            help="Where the teacher's labels are kept, for other runs too. [default: OUT/labels]"
         ),
     ] = None,
     all_episodes: reading.AllEpisodes = False,

@@ -17,7 +17,8 @@ from torchrl_actprm.data.files import read_versioned
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.relabeling.files import OutputForm, relabel_file, relabel_settings
 from torchrl_actprm.relabeling.job import RelabelJob
-from torchrl_actprm.relabeling.labels import are_whole, has_labels
+from torchrl_actprm.relabeling.labels import are_whole, has_labels, labelling_cost
+from torchrl_actprm.runs.folder import LABELS
 from torchrl_actprm.runs.monitor import ranking
 from torchrl_actprm.runs.record import RUN_FORMAT, has_record
 from torchrl_actprm.settings.compare import Arm, Match
@@ -138,7 +139,8 @@ class Arms:
                     return run
                 recipe = run.recipe()
                 if time_limit is not None:  # An interruption must not add to an arm's time.
-                    used = total([_training_cost(run), _labelling_cost(run)])["seconds"]
+                    labelling = labelling_cost(shared if is_shared else out / LABELS)
+                    used = total([_training_cost(run), labelling])["seconds"]
                     recipe = recipe.replace(time_limit=max(0.0, time_limit - used))
             self.say(f"Training {out}.")
             return run_recipe(

@@ -104,6 +104,9 @@ def _matched(recipe: Recipe, match: Match, train_steps: int) -> Recipe:
     """The recipe with an end that every arm can share."""
     recipe = with_last_stage(recipe, schedule="plateau") if match == "best" else recipe
     last = recipe.stages[-1].options()
+    own = [stage.until.updates for stage in recipe.stages if isinstance(stage, LogSettings)]
+    if recipe.updates is None and all(own):
+        return recipe.replace(updates=sum(filter(None, own)))
     is_open = last["schedule"] == "plateau" or last["token_limit"] or recipe.limit.token_limit
     if recipe.updates is None and (match == "updates" or not is_open):
         return recipe.replace(updates=math.ceil(train_steps / last["steps_per_update"]))

@@ -65,7 +65,10 @@ def split_by_task(
     pinned = {name for episode, name in pairs if must_train is not None and must_train(episode)}
     free = [name for name, size in sizes.items() if size <= largest and name not in pinned]
     if not free:
-        raise ActPRMError("each task is the source of a worked example, so none can be held out")
+        raise ActPRMError(
+            "each task is shown by a worked example, so none can be held out; "
+            "remove an example, add logs, or set held_out to 0"
+        )
     steps = Counter[str]()
     for episode, name in pairs:
         steps[name] += count_steps(episode)

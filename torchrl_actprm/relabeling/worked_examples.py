@@ -9,13 +9,15 @@ from torchrl_actprm._errors import ActPRMWarning
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm.data.conversation import Conversation, Episode, Message, as_text, task_length
 from torchrl_actprm.data.scores import action_kind
+from torchrl_actprm.data.tasks import task_names
 from torchrl_actprm.data.tool_calls import arguments_of
 from torchrl_actprm.data.worked_examples import WorkedExample
 from torchrl_actprm.envs.replay import steps_of
 
 _POOL = 50  # Steps of one kind of action that are considered.
 _TURNS, _CHARS = 3, 600
-_MARK = 200  # The characters of a message by which an example is traced to it.
+_CUT = " [...] "
+_MOST_SOURCES = 3
 
 
 def _actions(episodes: Sequence[Episode], calls_only: bool) -> Iterator[tuple[Episode, int]]:
@@ -37,9 +39,7 @@ def check_examples(
 
 
 def _clipped(text: str) -> str:
-    return (
-        text if len(text) <= _CHARS else f"{text[: _CHARS * 3 // 4]} [...] {text[-_CHARS // 4 :]}"
-    )
+    return text if len(text) <= _CHARS else f"{text[: _CHARS * 3 // 4]}{_CUT}{text[-_CHARS // 4 :]}"
 
 
 def observation_of(state: Conversation) -> str:
@@ -51,22 +51,40 @@ def observation_of(state: Conversation) -> str:
     return "\n\n".join(texts)
 
 
-def is_source_of(examples: Sequence[WorkedExample], episode: Episode) -> bool:
-    """Whether an example shows one of this episode's steps, even if it was shortened since."""
-    head = task_length(episode.messages)
-    for index in episode.step_indices:
-        action, before = _words(episode.messages[index].action()), episode.messages[:index]
-        for example in (each for each in examples if _words(each.action) == action):
-            shown, (*_, latest) = " ".join(example.observation.split()), before
-            marks = (_words(m)[:_MARK] for m in (*before[head - 1 : head], latest))
-            if all(mark in shown for mark in marks) or any(shown in _words(m) for m in before):
-                return True
-    return False
+def _words(text: str) -> str:
+    return " ".join(text.split())
 
 
-def _words(message: Message) -> str:
-    calls = [(call.name, arguments_of(call)) for call in message.tool_calls]
-    return json.dumps(calls, sort_keys=True) if calls else " ".join(as_text(message).split())
+def _action_key(action: Message) -> str:
+    calls = [(call.name, arguments_of(call)) for call in action.tool_calls]
+    return json.dumps(calls, sort_keys=True) if calls else _words(action.content or "")
+
+
+def _shows(observation: str, before: Sequence[Message]) -> bool:
+    """Whether it has this step's task and latest message, or was shortened to a part of one."""
+    head = task_length(tuple(before))
+    texts = [as_text(message) for message in (*before[head - 1 : head], before[-1])]
+    parts = (part for text in texts for part in _clipped(text).split(_CUT))
+    is_whole = all(_words(part) in observation for part in parts)
+    return is_whole or any(observation in _words(text) for text in texts)
+
+
+def sources_of(examples: Sequence[WorkedExample], episodes: Sequence[Episode]) -> list[Episode]:
+    """The episodes of which an example shows a step.
+
+    A step that many tasks have, such as a greeting, gives none of them away, and does not count.
+    """
+    by_action, names = defaultdict(list), task_names(episodes)
+    for number, episode in enumerate(episodes):
+        for index in episode.step_indices:
+            by_action[_action_key(episode.messages[index])].append((number, index))
+    found = []
+    for example in examples:
+        steps, shown = by_action[_action_key(example.action)], _words(example.observation)
+        numbers = {n for n, index in steps if _shows(shown, episodes[n].messages[:index])}
+        if len({names[number] for number in numbers}) <= _MOST_SOURCES:
+            found += [episodes[number] for number in numbers]
+    return found
 
 
 def varied_steps(

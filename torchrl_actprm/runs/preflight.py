@@ -92,8 +92,13 @@ def check_actions(
 
 
 def check_context(lm: LanguageModel, recipe: Recipe) -> None:
-    """Past thoughts must stay where they are credited for later actions."""
+    """The context must be the recipe's, and keep thoughts that are credited for later actions."""
     context = lm.chat.context
+    if replace(context, **recipe.context) != context:
+        raise ActPRMError(
+            f"the recipe is for a model with {recipe.context}; load it with "
+            "context=Context(**recipe.context)"
+        )
     remembers = context.keep_thoughts and context.history != 0
     options = (stage.options() for stage in recipe.stages if stage.kind == "actprm")
     if any(each.get("gamma", 0) > 0 for each in options) and not remembers:

@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Self
@@ -46,6 +47,11 @@ def _offered(stage: StageSettings, options: Mapping[str, Any]) -> StageSettings:
     return stage.from_some(stage.options(defaults=False) | dict(options))
 
 
+def _uses_policy(relabel: Options) -> bool:
+    proposes = relabel.get("teacher", "") is None and not relabel.get("frozen_hindsight")
+    return proposes or relabel.get("scorer") == "policy"
+
+
 class Recipe:
     """A list of stages, which one resumable run carries out.
 
@@ -78,7 +84,10 @@ class Recipe:
         Context(**self.context)
         limits = options.keys() & Limit.model_fields if len(stages) > 1 else ()
         self.limit = Limit(**{name: options.pop(name) for name in limits})
-        stages = [_offered(stage, options) for stage in stages]
+        stages = list(stages)
+        for index, stage in enumerate(stages):
+            with at(f"in the {stage.kind} stage") if len(stages) > 1 else nullcontext():
+                stages[index] = _offered(stage, options)
         shared = _shared_options([stage for stage in stages if not isinstance(stage, RLSettings)])
         self.stages = tuple(s if isinstance(s, RLSettings) else _offered(s, shared) for s in stages)
         for name in sorted(options.keys() - self.options().keys()):
@@ -87,17 +96,21 @@ class Recipe:
 
     def _refuse(self, name: str) -> None:
         known = [each for stage in self.stages for each in stage.all_options()]
-        is_known = any(each.name == name for each in known)
-        if not is_known and any(each.name == name for each in RelabelSettings.all_options()):
-            raise ActPRMError(
-                f"{name} has no effect without a relabel stage; use the preset taught"
-            )
+        owners = [k for k, s in STAGES.items() if any(x.name == name for x in s.all_options())]
+        if owners and not any(each.name == name for each in known):
+            hint = ", as the preset taught has" if owners[0] == "relabel" else ""
+            raise ActPRMError(f"{name} has no effect without a {owners[0]} stage{hint}")
         raise refusal(name, known)
 
     def _check_order(self) -> None:
         names = {INITIAL}
         for index, stage in enumerate(self.stages):
             if not isinstance(stage, TrainingSettings):
+                if stage in self.stages[:index] and not _uses_policy(stage.options()):
+                    raise ActPRMError(
+                        "a relabel stage would make the same labels again; for the trained model's "
+                        "own thoughts, set proposal to state and scorer to policy"
+                    )
                 later = self.stages[index + 1 :]
                 if not any(isinstance(s, SFTSettings) and s.think is not False for s in later):
                     raise ActPRMError(
@@ -171,6 +184,17 @@ class Recipe:
                 require(options["logger"])
             if options.get("ray") is not None:
                 require("ray")
+
+    def lineage(self, index: int) -> list[StageSettings]:
+        """A stage, after those that led to the model which it starts from."""
+        if index < 0:
+            return []
+        names = [INITIAL, *(stage.options().get("name") for stage in self.stages)]
+        start = self.stages[index].options().get("start")
+        return [
+            *self.lineage((index if start is None else names.index(start)) - 1),
+            self.stages[index],
+        ]
 
     @property
     def kind(self) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from torchrl_actprm.evaluation.diagnostics import Judge
 from torchrl_actprm.evaluation.validation import validation_env
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.lm.chat.fitting import skip_broken_calls
-from torchrl_actprm.relabeling.worked_examples import check_examples, is_source_of
+from torchrl_actprm.relabeling.worked_examples import check_examples, sources_of
 from torchrl_actprm.runs import migrations
 from torchrl_actprm.runs.preflight import check_actions, fit_check
 from torchrl_actprm.runs.record import has_record, read_record
@@ -88,7 +87,7 @@ def hold_out(
         episodes,
         held_out=_HELD_OUT if share is None else share,
         seed=seed,
-        must_train=partial(is_source_of, examples_of(recipe)),
+        must_train=set(sources_of(examples_of(recipe), episodes)).__contains__,
         least_steps=min(_WANTED_STEPS, settings.validation.eval_steps) if share is None else 0,
         count_steps=lambda episode: len(trained_steps(episode, settings.steps)),
     )

@@ -34,7 +34,11 @@ def with_defaults(recipe: Recipe, lm: LanguageModel, logs: LogSplits | None) -> 
         labelled |= isinstance(stage, RelabelSettings)
         if isinstance(stage, TrainingSettings):
             defaults = _defaults(stage, lm, logs, labelled)
-            if not _has_end(stage, recipe):
+            is_limited = recipe.limit.updates or recipe.limit.token_limit
+            left = sum(isinstance(each, TrainingSettings) for each in recipe.stages[len(stages) :])
+            if is_limited and not _has_end(stage) and stage.until.share == 1:
+                defaults["share"] = 1 / left  # Or it would leave nothing to the later stages.
+            elif not is_limited and not _has_end(stage):
                 defaults |= _default_end(stage.replace(**defaults), logs, labelled)
             stage = stage.replace(**defaults)
         stages.append(stage)
@@ -59,12 +63,8 @@ def _defaults(
     return found
 
 
-def _has_end(stage: TrainingSettings, recipe: Recipe) -> bool:
-    options = stage.options()
-    is_bounded = stage is recipe.stages[-1] or stage.until.share < 1
-    limits = [options.get(name) for name in ("updates", "token_limit", "passes")]
-    if is_bounded:
-        limits += recipe.limit.updates, recipe.limit.token_limit
+def _has_end(stage: TrainingSettings) -> bool:
+    limits = map(stage.options().get, ("updates", "token_limit", "passes"))
     return any(limits) or stage.optimization.schedule == "plateau"
 
 

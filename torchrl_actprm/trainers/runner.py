@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torchrl_actprm._progress import note
+from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm.relabeling.job import RelabelJob
 from torchrl_actprm.relabeling.labels import LabelsFolder, has_labels, labelling_cost
 from torchrl_actprm.relabeling.selection import KeptSteps, keep_steps
@@ -45,6 +46,7 @@ class RecipeRunner:
         folder: the run's.
         labels: the folder of a first stage's labels, if it is not the run's own.
         optimizing: the user's own ``optimizer`` and ``scheduler``, if any.
+        had_ended: whether the run is resumed after it came to an end, and not after a stop.
         show: whether to show progress on stderr.
     """
 
@@ -55,6 +57,7 @@ class RecipeRunner:
     folder: Path
     labels: Path | None
     optimizing: dict[str, Any]
+    had_ended: bool
     show: bool
 
     def __post_init__(self) -> None:
@@ -99,7 +102,11 @@ class RecipeRunner:
             self._set_weights(
                 ranks.run_on_rank_zero(lambda: checkpoints.load_start(self.folder, start))
             )
-        self.inputs.lm.chat.optional_thoughts = self._has_optional_thoughts(state.stage)
+        *earlier, _ = lineage = self.recipe.lineage(state.stage)
+        drops_thoughts = any(stage.options().get("thought_dropout") for stage in lineage)
+        self.inputs.lm.chat.optional_thoughts = self._had_optional_thoughts or drops_thoughts
+        if repeats := sum(stage.kind == settings.kind for stage in earlier):
+            settings = settings.replace(seed=derive_seed(settings.seed, repeats))  # A new order.
         with closing(_LOOPS[settings.kind](self._inputs_of(state.stage), settings)) as loop:
             self._may_have_acted = not loop.repeatable
             optimizer = Optimizer(self.inputs.lm, loop.critic, settings, ranks, **self.optimizing)
@@ -121,16 +128,6 @@ class RecipeRunner:
         if index == self.recipe.first_proposing:
             return self.inputs
         return replace(self.inputs, proposer=None, reward=None)
-
-    def _has_optional_thoughts(self, index: int) -> bool:
-        """Whether this stage, or one that led to it, trains actions after an empty thought."""
-        while index >= 0:
-            options = self.recipe.stages[index].options()
-            if options.get("thought_dropout"):
-                return True
-            names = [INITIAL, *(stage.options().get("name") for stage in self.recipe.stages)]
-            index = (index if options.get("start") is None else names.index(options["start"])) - 1
-        return self._had_optional_thoughts
 
     def _keep_start(self, name: str) -> None:
         is_used = any(stage.options().get("start") == name for stage in self.recipe.stages)
@@ -189,13 +186,17 @@ class RecipeRunner:
     def _resume_labels(self, checkpoint: checkpoints.State) -> checkpoints.State | None:
         """Read the latest labels again. Returns the checkpoint, unless the run goes back a stage.
 
-        If a limit cut the first stage short, more steps are labelled now, while the model still has
-        its initial weights. The run then learns them, from the weights that it had reached.
+        An interrupted run goes on as it was. But if a run came to its end with labels that were cut
+        short, more steps are labelled now, while the model still has its initial weights. The run
+        then learns them, from the weights that it had reached.
         """
         state, known = self.driver.state, self.driver.state.labelled_steps
         earlier = self.recipe.stages[: state.stage]
+        has_room = not self.driver.budget(Limit(), 1).ends_run(
+            self.driver.spent()._replace(seconds=-1)
+        )
         if labelled := [i for i, stage in enumerate(earlier) if isinstance(stage, RelabelSettings)]:
-            self._label(labelled[-1], fill=labelled[-1] == 0)
+            self._label(labelled[-1], fill=labelled[-1] == 0 and self.had_ended and has_room)
         if state.labelled_steps == known:
             return checkpoint
         self._set_weights(checkpoint["weights"])

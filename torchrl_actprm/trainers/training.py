@@ -21,7 +21,7 @@ from torchrl_actprm.runs.folder import Run
 from torchrl_actprm.runs.monitor import RunMonitor
 from torchrl_actprm.runs.preflight import check_context, check_template, describe_memory
 from torchrl_actprm.runs.process_group import join_process_group
-from torchrl_actprm.runs.record import has_record
+from torchrl_actprm.runs.record import has_record, read_record
 from torchrl_actprm.runs.resume import describe, differences, keep_forms, open_run_folder
 from torchrl_actprm.runs.state import TrainerState
 from torchrl_actprm.settings.actprm import ActPRMSettings
@@ -99,6 +99,7 @@ def run_recipe(
     )
     planning.check_optimizer(recipe, optimizer, scheduler)
     planning.check_stages(recipe, distributed=distributed)
+    had_ended = resume and read_record(folder).get("finished", False)
     if resume:
         keep_forms(lm, folder)
     check_context(lm, recipe)
@@ -160,6 +161,7 @@ def run_recipe(
             folder=folder,
             labels=None if labels is None else Path(labels),
             optimizing={"optimizer": optimizer, "scheduler": scheduler},
+            had_ended=had_ended,
             show=progress,
         ).run(checkpoint)
         return ranks.run_on_rank_zero(lambda: monitors[0].run.close())
