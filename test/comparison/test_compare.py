@@ -203,7 +203,7 @@ def test_work_that_another_process_holds_is_left_for_last(model_folder, tmp_path
     ]
 
 
-def test_test_tasks_in_the_logs_are_pointed_out(model_folder, tmp_path):
+def test_test_tasks_in_the_logs_are_left_out(model_folder, tmp_path):
     logs = collect_logs(make_env(env := "babyai:GoToObj", split="test", max_episodes=3))
     logs[0], logs[1] = replace(logs[0], task_id=None), replace(logs[1], task_id="another")
     settings, plan = (
@@ -212,6 +212,7 @@ def test_test_tasks_in_the_logs_are_pointed_out(model_folder, tmp_path):
     )
     results = study(model_folder, tmp_path, settings, logs=logs, arms=("base",), **plan)
     assert "2 test tasks seem to be in the logs" in summary.verdicts(results)[-1]
+    assert results["arms"]["base"]["success"]["units"] == 2
 
 
 def test_no_log_that_the_model_was_trained_on_is_tested(model_folder, tmp_path):

@@ -114,6 +114,14 @@ def test_an_example_is_traced_to_its_task_unless_many_tasks_have_its_step():
     assert sources_of([greeting, request], logs) == [logs[4]]
 
 
+def test_a_runs_model_is_not_tested_on_its_tasks_when_named_as_a_model(actprm, model_folder):
+    write_logs(small_runs.LOGS, "logs.jsonl")
+    actprm(
+        f"sft logs.jsonl --model {model_folder} --updates 1 --action-tokens 2 --no-think --out a"
+    )
+    assert json.loads(actprm("eval --logs logs.jsonl --model a/best --json"))["episodes"] == 1
+
+
 def test_a_run_is_private_and_its_labels_hold_only_what_a_model_sees(tmp_path):
     secret = json.dumps({"client": "SECRET"})
     logs = [

@@ -13,6 +13,7 @@ from torchrl_actprm.cli import options, policies, reading
 from torchrl_actprm.cli.flags import Given, flags
 from torchrl_actprm.cli.offline import evaluate_offline
 from torchrl_actprm.data import write_logs
+from torchrl_actprm.runs.record import has_record
 from torchrl_actprm.settings.common import EVAL_EPISODES, EVAL_TEMPERATURE
 from torchrl_actprm.worlds.base import Split
 
@@ -91,6 +92,8 @@ def evaluate(
     from torchrl_actprm.evaluation.validation import unseen_tasks_env
     from torchrl_actprm.modules import ExpertPolicy, UniformPolicy
 
+    if model is not None and Path(model).is_dir() and has_record(Path(model).parent):
+        model, from_run = None, Path(model)  # Its run knows which tasks it was trained on.
     run = options.open_run(model, from_run)
     acting: Given = {"think": True} | options.way_of_acting(run, think=think, decoding=decoding)
     acting |= {"temperature": temperature, "seed": seed}

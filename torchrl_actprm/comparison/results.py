@@ -105,19 +105,19 @@ def _arm(arm: Arm, scores: dict[Arm, Scores]) -> Record:
     }
 
 
-def _leave_out_lost_tasks(scores: dict[Arm, Scores]) -> None:
-    """A task that a fault lost for any model counts for none, so that the arms stay paired."""
+def _leave_out_void_tasks(scores: dict[Arm, Scores]) -> None:
+    """A task that is in the logs, or that a fault lost for any model, counts for none."""
     played = [each for by_seed in scores.values() for each in by_seed.values() if "won" in each]
     whole = [None not in outcomes for outcomes in zip(*(x["won"] for x in played), strict=True)]
     if played and not any(whole):
-        raise ActPRMError("each test task was lost to a fault for some model; test on more tasks")
+        raise ActPRMError("each test task is in the logs, or was lost to a fault; test on more")
     for each in played:
         each["won"] = list(compress(each["won"], whole))
 
 
 def summarise(folder: Path, record: Record) -> Record:
     """The results so far of the comparison that has this record."""
-    _leave_out_lost_tasks(scores := read_scores(folder, record))
+    _leave_out_void_tasks(scores := read_scores(folder, record))
     return {
         "env": record["settings"]["stages"][-1]["env"],
         "match": record["data"].get("match", "updates"),

@@ -133,7 +133,7 @@ def _caveats(results: Record) -> Iterator[str]:
     if faults := sum(figures["faults"] for figures in arms.values()):
         yield f"{faults} test episodes were lost to faults, and their tasks count for no arm."
     if leaked := max((figures["in_logs"] for figures in arms.values()), default=0):
-        yield f"{leaked} test tasks seem to be in the logs, so success may be overstated."
+        yield f"{leaked} test tasks seem to be in the logs, and count for no arm."
     if results["env"] is None:
         yield "With no env, these figures show fit to the logs, and fit is not skill."
 

@@ -24,13 +24,13 @@ from torchrl_actprm.settings.common import (
 from torchrl_actprm.trainers import evaluate
 
 
-def _in_logs(played: Sequence[Episode], logs: Sequence[Episode]) -> int:
-    """How many are of a logged task, and open alike: logs may number their tasks for themselves."""
+def _in_logs(played: Sequence[Episode], logs: Sequence[Episode]) -> list[bool]:
+    """Whether each is of a logged task, and opens alike: logs may number tasks for themselves."""
     known = {(task_of(log), opening_of(log)) for log in logs}
-    return sum(
+    return [
         any((task_of(form), opening_of(e)) in known for form in (e, replace(e, task_id=None)))
         for e in played
-    )
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,13 +74,15 @@ class TestSuite:
         result = evaluate(self.env(env, live_rows(agent.lm)), agent, progress=self.progress)
         if result.success_rate is None:
             raise ActPRMError(f"{env.value} does not state success, which is what compare measures")
+        seen = _in_logs(result.transcripts, self.studied)
+        outcomes = zip(result.transcripts, seen, strict=True)
         return {
             "won": [
-                None if e.reward is None else int(e.success is True) for e in result.transcripts
+                None if old or e.reward is None else int(e.success is True) for e, old in outcomes
             ],
             "faults": result.faults,
             "thought_true": result.thought_true,
-            "in_logs": _in_logs(result.transcripts, self.studied),
+            "in_logs": sum(seen),
             "episodes": episode_samples(result.transcripts),
         }
 
