@@ -3,6 +3,7 @@
 import warnings
 from collections import defaultdict, deque
 from statistics import fmean
+from typing import Any
 
 from torchrl_actprm._errors import ActPRMWarning
 
@@ -46,11 +47,15 @@ class CollapseCheck:
 
 
 class FlatnessCheck:
-    """Watches whether the rewards still tell a step's thoughts apart."""
+    """Watches whether the rewards still tell a step's thoughts apart, given a stage's options."""
 
-    def __init__(self, num_thoughts: int, reward: str | None) -> None:
-        self._thoughts, self._watch = num_thoughts, _Watch()
-        advice = "the exact reward" if reward == "mean" else "more varied thoughts"
+    def __init__(self, options: dict[str, Any]) -> None:
+        # Self-training has no reward to choose, and a flat one does it no harm.
+        self._thoughts, self._watch = (
+            options["num_thoughts"] if "reward" in options else 1,
+            _Watch(),
+        )
+        advice = "the exact reward" if options.get("reward") == "mean" else "more varied thoughts"
         self._text = (
             "the thoughts of a step earn all but equal rewards, so the reward barely tells them "
             f"apart; try {advice}, or tool calls only"

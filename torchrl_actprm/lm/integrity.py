@@ -1,6 +1,5 @@
-"""The files of a model's folder: whether they are whole, and whether they have changed."""
+"""The files of a model's folder, and whether they are whole."""
 
-import hashlib
 import json
 from pathlib import Path
 
@@ -39,13 +38,3 @@ def check_files(source: PathLike) -> None:
             raise ActPRMError(f"{path} is damaged ({error})") from error
     if is_adapter(folder) and not any(folder.glob("adapter_model.*")):
         raise ActPRMError(f"{folder / 'adapter_model.safetensors'} is missing")
-
-
-def weights_digest(*sources: PathLike | None) -> str:
-    """Of the weight files in those of these sources that are local folders."""
-    total = hashlib.sha256()
-    for folder in dict.fromkeys(Path(source).resolve() for source in sources if source):
-        for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*model*.bin")]):
-            with path.open("rb") as file:
-                total.update(hashlib.file_digest(file, "sha256").digest())
-    return total.hexdigest()

@@ -147,11 +147,8 @@ class RecipeRunner:
 
     def _label(self, index: int, *, fill: bool) -> None:
         """Make a relabel stage's labels if ``fill`` is set, and hand on those that it keeps."""
-        settings, state, inputs = (
-            self.recipe.stages[index],
-            self.driver.state,
-            self._inputs_of(index),
-        )
+        settings, state = self.recipe.stages[index], self.driver.state
+        inputs = self._inputs_of(index)
         assert isinstance(settings, RelabelSettings)
         assert inputs.logs is not None
         logs, folder = inputs.logs, self._labels_folder()
@@ -192,9 +189,8 @@ class RecipeRunner:
         """
         state, known = self.driver.state, self.driver.state.labelled_steps
         earlier = self.recipe.stages[: state.stage]
-        has_room = not self.driver.budget(Limit(), 1).ends_run(
-            self.driver.spent()._replace(seconds=-1)
-        )
+        spent = self.driver.spent()._replace(seconds=-1)  # The time limit begins anew.
+        has_room = not self.driver.budget(Limit(), 1).ends_run(spent)
         if labelled := [i for i, stage in enumerate(earlier) if isinstance(stage, RelabelSettings)]:
             self._label(labelled[-1], fill=labelled[-1] == 0 and self.had_ended and has_room)
         if state.labelled_steps == known:

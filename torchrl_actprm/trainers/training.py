@@ -109,10 +109,8 @@ def run_recipe(
     make_env = planning.env_factory(env, recipe, logs)
     data = {} if make_env is None else planning.describe_env(make_env, recipe)
     data |= {} if logs is None else logs.record
-    own_parts = {"proposer": proposer, "thought_reward": reward, "optimizer": optimizer}
-    data |= {
-        name: class_name(part) for name, part in (own_parts | {"scheduler": scheduler}).items()
-    }
+    data |= {"proposer": class_name(proposer), "thought_reward": class_name(reward)}
+    data |= {"optimizer": class_name(optimizer), "scheduler": class_name(scheduler)}
     recipe = planning.with_defaults(recipe, lm, logs)
     thinks = any(stage.options().get("think", True) for stage in recipe.stages)
     check_template(lm, think=thinks, tools=data["tools"])

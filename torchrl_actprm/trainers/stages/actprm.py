@@ -58,24 +58,16 @@ class ActPRMLoop(Loop):
         self.updates_per_pass = updates_per_pass(self.logs.train, settings)
 
     def updates(self, optimizer: Optimizer, done: int) -> Updates:
-        mode = self.settings.mode
-        check_flatness = FlatnessCheck(
-            self.settings.num_thoughts, self.settings.options().get("reward")
-        )
+        check_flatness = FlatnessCheck(self.settings.options())
         with ExitStack() as running:
             for source in self.sources.values():
                 running.enter_context(source.collector)
             for update in count(done + 1):
                 proposed, *rehearsed = (next(source) for source in self.sources.values())
-                batch = (
-                    torch.cat([proposed.exclude(*_OF_THE_POLICY), *rehearsed])
-                    if rehearsed
-                    else proposed
-                )
+                batch = torch.cat([proposed.exclude(*_OF_THE_POLICY), *rehearsed])
                 losses = optimizer.step(self.loss.backward(batch), len(batch))
                 metrics = batch_metrics(proposed, losses)
-                if isinstance(mode, PaperMode):  # In self-training, a flat reward does no harm.
-                    check_flatness(update, metrics["effective_size"])
+                check_flatness(update, metrics["effective_size"])
                 yield MetricsAndSamples(metrics, {"steps": step_samples(proposed)})
 
     def validate(self, update: int) -> MetricsAndSamples:
