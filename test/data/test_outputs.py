@@ -11,7 +11,6 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -128,9 +127,15 @@ def test_relabel_resumes_only_its_own_work(actprm, logs, model_folder, monkeypat
     changed.save_pretrained("model")
     assert "other weights" in actprm(line, status=2)
     shutil.copytree(model_folder, "model", dirs_exist_ok=True)
-    if find_spec("bitsandbytes"):
-        assert "other quantize" in actprm(f"{line} --quantize int8", status=2)
     assert "Wrote 1" in actprm(line)
+
+
+def test_relabel_resumes_only_with_the_same_quantization(actprm, logs, model_folder, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    line = f"relabel logs --model {model_folder} {SMALL} --num-thoughts 1 --resume --out out"
+    monkeypatch.setattr(ResumableFile, "finish", lambda file: None)
+    actprm(line)
+    assert "other quantize" in actprm(f"{line} --quantize int8", status=2)
 
 
 @contextmanager

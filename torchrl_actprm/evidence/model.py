@@ -138,6 +138,10 @@ def _sample(
 class EvidenceModel:
     """Finds the chain of quotes from a state that best explains an action. Make one with ``fit``.
 
+    Args:
+        vocabulary: the words of the logs, as ``fit`` counts them.
+        reader: the model of an action, given a chain.
+
     Attributes:
         gain: what quoting gains on held-out tasks. If it does not help, every chain is empty.
 

@@ -78,6 +78,9 @@ def units(state: Conversation) -> list[Quote]:
     """The sentences, lines, table cells and JSON fields of ``state``, oldest first.
 
     Narration beside a tool call is left out, since an agent does not see it.
+
+    Args:
+        state: the conversation so far.
     """
     found = []
     for index, message in enumerate(state.messages):
@@ -87,7 +90,11 @@ def units(state: Conversation) -> list[Quote]:
 
 
 def as_thought(quotes: Iterable[Quote]) -> str:
-    """The thought that consists of ``quotes``. It is empty if there are none."""
+    """The thought that consists of ``quotes``. It is empty if there are none.
+
+    Args:
+        quotes: in the order of the reasoning.
+    """
     return SEPARATOR.join(quote.text for quote in quotes)
 
 
@@ -96,6 +103,10 @@ def quotes_in(thought: str, state: Conversation) -> list[Quote]:
 
     A text that occurs in several places is taken from the newest. A text that is only part of a
     unit is found too, and one that no unit holds is left out.
+
+    Args:
+        thought: quotes with ``SEPARATOR`` between them.
+        state: the conversation that it was thought in.
     """
     places, found = units(state)[::-1], []
     for text in filter(None, map(str.strip, thought.split(SEPARATOR.strip()))):
