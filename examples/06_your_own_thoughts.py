@@ -75,7 +75,7 @@ run = run_recipe(
     logs,
     "runs/own-thoughts",
     recipe=recipe,
-    proposer=Quoter(num_thoughts=64),
+    proposer=Quoter(num_thoughts=256),
     reward=Linked(),
     progress=True,
 )

@@ -136,6 +136,7 @@ def test_the_notebook(run_small, capsys):
     assert "<svg" in Path(out.splitlines()[-1]).read_text()
 
 
+@pytest.mark.slow
 def test_the_comparing_example(model_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["example", model_folder, "1"])
@@ -145,6 +146,7 @@ def test_the_comparing_example(model_folder, tmp_path, monkeypatch, capsys):
     assert "within noise" in Path(report).read_text()
 
 
+@pytest.mark.slow
 def test_the_settings_for_a_gpu_are_accepted(actprm, model_folder):
     actprm("collect babyai:GoToObj --episodes 2 --out logs.jsonl")
     here = f"--model {model_folder} --device cpu --max-tokens 4096 --thought-tokens 2 --max-turns 1"

@@ -65,6 +65,7 @@ def stock_batch():
     return batch
 
 
+@pytest.mark.slow
 @rows(
     "GAE | value_network=critic | yes",
     "TD0Estimator | value_network=critic | yes",
@@ -102,6 +103,7 @@ def test_a_state_is_valued_once_and_under_any_name(lm, monkeypatch):
     toy.assert_close(critic(batch)["next", "mine"], batch["next", "state_value"])
 
 
+@pytest.mark.slow
 @rows("VTrace | actor_network=agent.as_actor() | yes")
 @pytest.mark.parametrize("interaction", [None, InteractionType.RANDOM])
 def test_vtrace_scores_the_logged_reply_off_policy(lm, interaction):

@@ -15,6 +15,7 @@ from torchrl_actprm.trainers import Run
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 GAME = ["cloning", "train", "distilled", "rl"]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

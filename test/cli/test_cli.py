@@ -25,6 +25,7 @@ ENV = "babyai:GoToObj"
 SMALL = "--thought-tokens 4 --action-tokens 4 --num-thoughts 2 --steps-per-update 4 --eval-steps 4"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("actions", ["commands", "tools"])
 def test_collect_train_relabel_and_eval(actprm, model_folder, actions):
     assert "6 succeeded" in actprm(
@@ -65,6 +66,7 @@ def test_collect_train_relabel_and_eval(actprm, model_folder, actions):
         assert result.items() >= wanted.items()
 
 
+@pytest.mark.slow
 def test_flags_go_on_top_of_a_preset_and_zero_is_a_value(actprm, model_folder):
     actprm(f"collect {ENV} --episodes 3 --out logs.jsonl")
     common = f"train logs.jsonl --updates 1 --max-turns 2 --held-out 0 {SMALL}"
@@ -85,6 +87,7 @@ def test_flags_go_on_top_of_a_preset_and_zero_is_a_value(actprm, model_folder):
     torch.testing.assert_close(first, second)
 
 
+@pytest.mark.slow
 def test_rl_goes_on_from_a_run_as_that_run_acted(actprm, model_folder):
     small = "--turns-per-update 4 --num-envs 2 --max-turns 2 --eval-episodes 2 --updates 2"
     acting = "--no-think --decoding free --action-tokens 3 --actions tools"
@@ -108,6 +111,7 @@ def test_rl_goes_on_from_a_run_as_that_run_acted(actprm, model_folder):
     assert "Wrote 1" in actprm("relabel logs.jsonl --from c --out new.jsonl --thought-tokens 2")
 
 
+@pytest.mark.slow
 def test_the_expert_and_random_moves(actprm):
     expert, random = (
         json.loads(actprm(f"eval {ENV} --{who} --episodes 20 --max-turns 20 --json"))
@@ -188,6 +192,7 @@ def test_a_mistake_gets_one_line_and_status_2_and_leaves_nothing(actprm, model_f
     assert files() == before
 
 
+@pytest.mark.slow
 def test_the_babyai_demo(actprm, model_folder):
     out = actprm(f"demo babyai --model {model_folder} --updates 1 --episodes 1")
     assert all(part in out for part in ("The agent thinks", "The thinking agent won"))
@@ -220,6 +225,7 @@ def test_help_shows_a_few_flags_first_and_the_rest_in_groups(actprm):
     assert "--keep" in flags["Labelling"]
 
 
+@pytest.mark.slow
 def test_help_does_not_wait_for_torch():
     command = [sys.executable, "-X", "importtime", "-m", "torchrl_actprm", "train", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -227,6 +233,7 @@ def test_help_does_not_wait_for_torch():
     assert " torch\n" not in done.stderr
 
 
+@pytest.mark.slow
 def test_the_example_lowers_its_loss(model_folder, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["example", model_folder, "4"])
     runpy.run_path(str(Path(__file__).parents[2] / "examples/01_actprm_from_parts.py"))
@@ -236,6 +243,7 @@ def test_the_example_lowers_its_loss(model_folder, monkeypatch, capsys):
     assert losses[-1] < losses[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "first", "second"),
     [

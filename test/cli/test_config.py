@@ -35,6 +35,7 @@ def logs(actprm):
     actprm("collect babyai:GoToObj --episodes 3 --out logs.jsonl")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("logs")
 @pytest.mark.parametrize(("name", "text"), [("a.toml", TOML), ("a.yaml", "\ufeff" + YAML)])
 def test_flags_go_on_top_of_a_file_and_a_run_is_its_own_file(actprm, model_folder, name, text):
@@ -48,6 +49,7 @@ def test_flags_go_on_top_of_a_file_and_a_run_is_its_own_file(actprm, model_folde
     small_runs.assert_same_runs(Run("b"), first)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("logs")
 @pytest.mark.parametrize(
     "line",
@@ -109,6 +111,7 @@ def test_a_bad_file_is_refused_before_any_model_loads(actprm, monkeypatch, name,
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("logs")
 def test_a_file_can_hold_a_recipe_and_the_model(actprm, model_folder):
     stages = (
@@ -135,6 +138,7 @@ def test_tensorboard_gets_what_the_files_get(tmp_path):
     assert {e.step: e.value for e in logged} == pytest.approx(dict(run.metrics()["train/loss_sft"]))
 
 
+@pytest.mark.slow
 def test_wandb_goes_on_with_one_run_after_a_resume(tmp_path, monkeypatch):
     ids, updates, finished = [], [], []
 
@@ -158,6 +162,7 @@ def test_a_missing_extra_is_named_before_the_logs_are_read(actprm, monkeypatch):
     assert "torchrl_actprm[wandb]" in actprm("sft absent --out run --logger wandb", status=2)
 
 
+@pytest.mark.slow
 def test_rl_is_sized_for_a_cpu_unless_told_otherwise(actprm, model_folder):
     line = f"rl lookup --model {model_folder} --device cpu --no-think --action-tokens 4 --out run"
     actprm(f"{line} --updates 1 --eval-episodes 1 --turns-per-update 8")

@@ -77,6 +77,7 @@ def test_only_missing_keeps_the_logs_thoughts_and_shows_them(lm):
     assert filled("mine") != filled("another")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["add", "_save"])
 def test_relabel_resumes_to_the_same_file(actprm, model_folder, monkeypatch, moment):
     write_logs(LOGS, "logs.jsonl")
@@ -131,6 +132,7 @@ def test_the_cloning_loss_is_that_of_one_pass_a_turn(think):
     tiny.assert_same_gradient(tiny.gradient(lm), wanted)
 
 
+@pytest.mark.slow
 def test_sft_keeps_the_checkpoint_that_plays_best(model_folder, tmp_path):
     """The logs teach the losing lever, so fit rises while success falls."""
     logs = [
@@ -197,6 +199,7 @@ def test_offline_rates():
     }
 
 
+@pytest.mark.slow
 def test_sft_then_eval_on_held_out_logs_and_export(actprm, model_folder):
     logs = [Episode((Message("user", f"task {n}"), Message("assistant", "go"))) for n in range(10)]
     write_logs(logs, "logs.jsonl")

@@ -50,6 +50,7 @@ def stop_and_go_on(**options):
     return before, after, [turn for batch in toy.take(second, 2) for turn in turns(batch)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"shaped": True}, {"workers": 2}, {"workers": 1, "asynchronous": True}],

@@ -56,6 +56,7 @@ def assert_each_reply_is_of_its_version(lm, batches, weights):
         toy.assert_close(torch.tensor(frame["action"].log_probs), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_synchronous_collection_has_no_lag(lm, workers):
     collector = make_collector(toy.env(), Agent(lm), frames_per_batch=8, workers=workers)
@@ -65,6 +66,7 @@ def test_synchronous_collection_has_no_lag(lm, workers):
     assert_each_reply_is_of_its_version(lm, batches, weights)
 
 
+@pytest.mark.slow
 def test_asynchronous_lag_is_real_recorded_and_bounded_and_no_batch_is_lost(lm):
     options = {"workers": 3, "asynchronous": True, "max_lag": 4}
     env = toy.env(Uneven, num_envs=1)
@@ -85,6 +87,7 @@ def test_asynchronous_lag_is_real_recorded_and_bounded_and_no_batch_is_lost(lm):
     assert_each_reply_is_of_its_version(lm, batches, weights)
 
 
+@pytest.mark.slow
 @given(st.integers(1, 4), st.integers(0, 3), st.lists(st.integers(0, 3), max_size=60))
 def test_the_gate_keeps_its_bound_and_never_shuts_everyone_out(workers, slack, tries):
     limiter, began, received = LagLimiter(workers, workers + slack), [0] * workers, 0
@@ -179,6 +182,7 @@ def start_script(folder, condition):
     return subprocess.Popen([sys.executable, script], env=env, text=True, **pipes)
 
 
+@pytest.mark.slow
 def test_a_worker_ends_with_a_killed_learner(tmp_path):
     with start_script(tmp_path, "__name__ == '__main__'") as learner:
         assert any(line == "a batch waits\n" for line in learner.stdout)
@@ -186,6 +190,7 @@ def test_a_worker_ends_with_a_killed_learner(tmp_path):
         learner.communicate(timeout=60)  # The pipe stays open for as long as any worker lives.
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_at_its_start_is_reported(tmp_path):
     with start_script(tmp_path, "True") as learner:
         try:
@@ -202,6 +207,7 @@ def test_an_expert_cannot_follow_an_env_into_a_worker():
         make_collector(env, ExpertPolicy(env), frames_per_batch=2, workers=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("turns", "workers"), [(1, 0), (2, 0), (3, 0), (7, 0), (30, 0), (3, 2)])
 def test_episode_statistics_count_each_real_episode_once(turns, workers):
     frames = 2 * turns * max(1, workers)

@@ -92,6 +92,7 @@ def test_resets_steps_and_the_experts_planning_overlap():
     assert env.rollout(3, ExpertPolicy(env), break_when_any_done=False)["next", "success"].all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parallel", "how", "when", "cause"),
     [
@@ -141,6 +142,7 @@ def test_an_expert_that_gives_up_costs_other_policies_nothing():
     assert evaluate(env, UniformPolicy()) == evaluate(toy.env(max_episodes=6), UniformPolicy())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["step", "reset"])
 @pytest.mark.parametrize("estimator", ["gae", "vtrace"])
 def test_a_lost_episode_is_bootstrapped_where_it_was_last_seen(lm, estimator, when):
@@ -207,6 +209,7 @@ def until_played(collector, episodes):
     return batches
 
 
+@pytest.mark.slow
 def test_a_slow_rollout_holds_up_no_other_under_async_collection(lm, tmp_path):
     def collector(world, parallel, **options):
         env = toy.env(world, max_episodes=9, parallel=parallel, timeout=120)
@@ -230,6 +233,7 @@ def test_a_slow_rollout_holds_up_no_other_under_async_collection(lm, tmp_path):
             toy.assert_close(found, toy.gae(rows, 0.9, 1))
 
 
+@pytest.mark.slow
 def test_a_stalled_worker_does_not_stop_the_others_at_the_lag_bound(tmp_path):
     env = toy.env(partial(Stuck, tmp_path), num_envs=1, max_episodes=9, parallel="threads")
     options = {"frames_per_batch": 2, "workers": 2, "asynchronous": True, "max_lag": 2}
@@ -238,6 +242,7 @@ def test_a_stalled_worker_does_not_stop_the_others_at_the_lag_bound(tmp_path):
     assert order.index((1, 0)) > order.index((4, 1))
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(st.lists(st.sampled_from([0, 0.002, 0.02]), min_size=1, max_size=7), st.integers(1, 5))
 def test_late_turns_are_the_turns_of_lockstep_for_any_delays(delays, length):
@@ -262,6 +267,7 @@ def test_late_turns_are_the_turns_of_lockstep_for_any_delays(delays, length):
     assert torch.equal(turns["next", "done"], turns["next", "episode_end"])
 
 
+@pytest.mark.slow
 def test_rl_fills_its_updates_and_counts_faults_out_of_lockstep(lm, tmp_path):
     def make(**options):
         env = toy.env(Fragile, parallel="threads", **options)
@@ -275,6 +281,7 @@ def test_rl_fills_its_updates_and_counts_faults_out_of_lockstep(lm, tmp_path):
     assert min(map(sum, zip(turns, faults, strict=True))) >= 7
 
 
+@pytest.mark.slow
 def test_results_do_not_depend_on_the_number_of_workers():
     def played(workers):
         env = toy.env(max_episodes=7, parallel="threads")
@@ -297,6 +304,7 @@ def is_running(pid):
     return state.stdout.strip()[:1] not in ("", "Z")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("closed", [True, False])
 def test_closing_or_dropping_an_env_ends_its_processes(closed):
     env = toy.env(Known, parallel="processes")
@@ -310,6 +318,7 @@ def test_closing_or_dropping_an_env_ends_its_processes(closed):
     assert not any(map(is_running, pids))
 
 
+@pytest.mark.slow
 def test_a_worlds_process_imports_no_torch_and_ends_with_its_killed_parent():
     script = """
 import os, subprocess, sys, time

@@ -58,6 +58,7 @@ def whole(model_folder, tmp_path_factory):
     return folder, study(model_folder, folder, LIVE, **plan)
 
 
+@pytest.mark.slow
 def test_every_arm_gets_the_same_logs_budget_and_tuning(whole):
     folder, results = whole
     assert list(results["arms"]) == ["base", *PAIR, "relabelled", "logged", "uniform"]
@@ -84,6 +85,7 @@ def held_out():
     return split_by_task([e for e in LOGS if e not in TESTED])[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arm", PAIR)
 def test_success_and_accuracy_are_those_of_eval(whole, arm):
     folder, results = whole
@@ -96,6 +98,7 @@ def test_success_and_accuracy_are_those_of_eval(whole, arm):
     assert (own["accuracy"]["by_seed"][1], own["accuracy"]["units"]) == (hits / 4, 4)
 
 
+@pytest.mark.slow
 def test_perplexity_is_that_of_the_stock_model(whole):
     folder, results = whole
     best = Run(folder / "action-only/seed-1").best
@@ -113,6 +116,7 @@ def test_perplexity_is_that_of_the_stock_model(whole):
     assert other["difference"]["value"] == pytest.approx(other["value"] / found["value"])
 
 
+@pytest.mark.slow
 def test_an_arm_is_charged_for_its_tuning_and_its_teacher(whole):
     folder, results = whole
 
@@ -127,6 +131,7 @@ def test_an_arm_is_charged_for_its_tuning_and_its_teacher(whole):
     assert all(e.messages[i].thought is not None for e in traces for i in e.step_indices)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["bandit", "rollouts"])
 def test_the_reward_has_no_say_in_the_uniform_arm(tmp_path, mode):
     def trained(name, **changes):
@@ -150,6 +155,7 @@ def test_the_reward_has_no_say_in_the_uniform_arm(tmp_path, mode):
     )
 
 
+@pytest.mark.slow
 def test_it_goes_on_after_interruptions_to_the_same_results(model_folder, tmp_path, monkeypatch):
     go = partial(study, model_folder, arms=("action-only", "relabelled"), resume=True)
     expected = go(tmp_path / "unbroken")
@@ -182,6 +188,7 @@ def test_it_goes_on_after_interruptions_to_the_same_results(model_folder, tmp_pa
     assert [grown[arm]["seeds"] for arm in ("action-only", "relabelled")] == [[0, 1], [0]]
 
 
+@pytest.mark.slow
 def test_work_that_another_process_holds_is_left_for_last(model_folder, tmp_path, monkeypatch):
     study(model_folder, tmp_path, arms=("base",))
     (tmp_path / "action-only").mkdir()
@@ -203,6 +210,7 @@ def test_work_that_another_process_holds_is_left_for_last(model_folder, tmp_path
     ]
 
 
+@pytest.mark.slow
 def test_test_tasks_in_the_logs_are_left_out(model_folder, tmp_path):
     logs = collect_logs(make_env(env := "babyai:GoToObj", split="test", max_episodes=3))
     logs[0], logs[1] = replace(logs[0], task_id=None), replace(logs[1], task_id="another")
@@ -215,6 +223,7 @@ def test_test_tasks_in_the_logs_are_left_out(model_folder, tmp_path):
     assert results["arms"]["base"]["success"]["units"] == 2
 
 
+@pytest.mark.slow
 def test_no_log_that_the_model_was_trained_on_is_tested(model_folder, tmp_path):
     def start(name, logs):
         return small_runs.train(
@@ -234,6 +243,7 @@ def test_no_log_that_the_model_was_trained_on_is_tested(model_folder, tmp_path):
     assert results["arms"]["base"]["accuracy"]["units"] == 2
 
 
+@pytest.mark.slow
 def test_relabelling_does_no_work_that_has_no_effect(model_folder, tmp_path):
     settings = SETTINGS.replace(scorer="base", max_turns=1, updates=None)
     study(model_folder, tmp_path, settings, arms=("relabelled",))
@@ -315,6 +325,7 @@ def test_without_an_env_fit_is_judged_and_lower_perplexity_is_better(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_the_command(actprm, model_folder):
     write_logs(LOGS, "logs.jsonl")
     small = "--updates 1 --steps-per-update 2 --eval-steps 1 --thought-tokens 3 --action-tokens 3"

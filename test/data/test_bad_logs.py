@@ -55,6 +55,7 @@ def test_what_is_unsupported_is_named_or_skipped_and_counted(tmp_path, message, 
         read_logs(path)
 
 
+@pytest.mark.slow
 def test_limits(tmp_path, monkeypatch):
     loop = []
     loop.append(loop)

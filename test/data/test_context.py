@@ -62,6 +62,7 @@ def test_a_window_fits_keeps_the_task_and_drops_whole_old_turns(lengths, limit):
         assert found.dropped_turns == 0 or kept[0].role == "user"
 
 
+@pytest.mark.slow
 def test_turns_drop_in_blocks_so_that_most_prompts_extend_the_last():
     messages = tiny.episode("a", 400).messages
     windows = [window(messages[:end], 200) for end in range(2, len(messages), 2)]

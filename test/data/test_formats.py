@@ -208,6 +208,7 @@ def test_the_manuals_examples(tmp_path):
     assert formats == ["table", "canonical", "ReAct"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not PUBLIC.exists(), reason="the public logs are not beside the checkout")
 @pytest.mark.parametrize(
     ("name", "counts"),

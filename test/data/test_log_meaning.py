@@ -138,6 +138,7 @@ def test_empty_columns_and_totals(tmp_path):
     assert (episode.id, episode.reward) == ("total", 0)
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.integers(0, 500_000), min_size=1, max_size=6, unique=True),
     st.sampled_from(
@@ -174,6 +175,7 @@ def request(history, reply, **more):
     return {"messages": history, "choices": [{"message": reply}]} | more
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=4), st.booleans(), st.randoms())
 def test_requests_in_any_order_fold_into_their_conversations(lengths, named, random):
     """All the conversations open with the same exchange, and differ after it."""

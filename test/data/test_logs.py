@@ -51,6 +51,7 @@ def test_a_record_comes_back_as_it_was(tmp_path):
     assert json.loads((tmp_path / "out.jsonl").read_text()) == RECORD
 
 
+@pytest.mark.slow
 @given(st.text(st.characters(codec="utf-8")) | st.just("\ud800"), st.none() | st.text())
 def test_any_text_survives(tmp_path_factory, text, thought):
     path = tmp_path_factory.mktemp("logs") / "out.jsonl"

@@ -110,6 +110,7 @@ def test_a_cut_file_is_not_one_skipped_record(actprm, logs):
     assert "skipped" not in said + actprm.err
 
 
+@pytest.mark.slow
 def test_relabel_resumes_only_its_own_work(actprm, logs, model_folder, monkeypatch):
     shutil.copytree(model_folder, "model")
     line = (
@@ -148,6 +149,7 @@ def files_of_at_most(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
 
 
+@pytest.mark.slow
 def test_damaged_files_and_failed_writes_are_named(actprm, logs, model_folder):
     actprm(f"sft logs --model {model_folder} {SHORT} --updates 1 --out run")
     config = json.loads(Path("run/best/adapter_config.json").read_text())
@@ -190,6 +192,7 @@ def test_a_run_that_diverged_says_so(actprm, logs, model_folder, command):
     assert "--resume" not in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("role", ["system", "assistant"])
 def test_a_step_that_cannot_fit_is_named_first_and_can_be_skipped(actprm, model_folder, role):
     """The long action fits a state prompt, and not one that shows the worked examples too."""
@@ -211,6 +214,7 @@ def test_a_step_that_cannot_fit_is_named_first_and_can_be_skipped(actprm, model_
     assert read_logs("out")[-1].step_indices == episode.step_indices[:-1]
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     st.lists(

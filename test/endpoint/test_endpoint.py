@@ -12,7 +12,7 @@ from torchrl_actprm import ActPRMError, ActPRMWarning
 from torchrl_actprm.data import Context, Conversation, Message
 from torchrl_actprm.endpoint import answers, client
 from torchrl_actprm.modules import EndpointTeacher
-from torchrl_actprm.trainers import ActPRMSettings
+from torchrl_actprm.trainers import RelabelSettings
 
 KEY = "sk-made-up-for-this-test"
 
@@ -70,6 +70,7 @@ def test_a_server_that_refuses_options_is_asked_without_them():
     assert server.bodies[4].keys() == {"model", "messages", "max_completion_tokens"}
 
 
+@pytest.mark.slow
 def test_a_rate_limit_is_waited_out():
     times = []
 
@@ -103,6 +104,7 @@ def test_a_teacher_that_thinks_by_itself_gets_room(inline):
     assert len(server.bodies) == 3
 
 
+@pytest.mark.slow
 def test_one_refused_step_is_lost_but_a_server_that_refuses_all_is_an_error():
     def answer(body, _):
         return refusal(400, "too long") if body["messages"][0]["content"] > "a" else completion("x")
@@ -138,7 +140,7 @@ def test_a_server_that_is_down(monkeypatch):
 @pytest.mark.parametrize("url", ["http://me:secret@localhost/v1", "http://localhost/v1?key=secret"])
 def test_a_url_with_a_secret_is_refused(url):
     with pytest.raises(ActPRMError, match="OPENAI_API_KEY") as caught:
-        ActPRMSettings(teacher=url, teacher_model="m")
+        RelabelSettings(teacher=url, teacher_model="m")
     assert "secret" not in str(caught.value)
 
 

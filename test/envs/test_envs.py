@@ -214,6 +214,7 @@ def test_invalid_actions_cannot_go_on_for_ever():
     assert rollout["next", "truncated"][0, -1]
 
 
+@pytest.mark.slow
 def test_splits_share_no_seed_and_batching_changes_no_task():
     def logs(split, seed=0, num_envs=3):
         return collect_logs(
@@ -230,6 +231,7 @@ def test_splits_share_no_seed_and_batching_changes_no_task():
     assert logs("test", num_envs=1) == logs("test", num_envs=9)
 
 
+@pytest.mark.slow
 def test_evaluation_counts_each_episode_once():
     def result(num_envs):
         return evaluate(

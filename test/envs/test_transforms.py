@@ -74,6 +74,7 @@ def test_em_weights_refuse_negative_rewards(lm):
         RolloutWeights(rollouts=2, rule="em")(rollouts(lm, RewardScaling(loc=-1.0, scale=1.0)))
 
 
+@pytest.mark.slow
 def test_bandit_weights_follow_each_candidates_own_shaped_reward():
     lm = tiny.language_model(context=replace(tiny.CONTEXT, thought_tokens=60))
     env = LogReplayEnv([tiny.episode("a", 2), tiny.episode("b", 1)], num_envs=2, max_episodes=2)
@@ -102,6 +103,7 @@ def test_returns_are_of_the_shaped_rewards_everywhere():
     assert (len(returns), returns.mean().item()) == (4, pytest.approx(expected))
 
 
+@pytest.mark.slow
 def test_the_penalties_and_a_users_reward_add_up(lm):
     env = toy.env(Picky).append_transform(InvalidActionPenalty(0.5))
     env.append_transform(LengthPenalty(0.1))
@@ -122,6 +124,7 @@ def test_the_penalties_and_a_users_reward_add_up(lm):
     torch.testing.assert_close(gained, shaped["next", "reward"])
 
 
+@pytest.mark.slow
 def test_a_late_turn_gets_its_own_length_penalty(lm):
     def returns(world, **options):
         env = toy.env(world, max_episodes=4, **options).append_transform(LengthPenalty(1.0))
@@ -140,6 +143,7 @@ def test_a_reward_that_is_no_number_is_refused(value):
         env.rollout(1, UniformPolicy())
 
 
+@pytest.mark.slow
 def test_the_example_of_stock_parts(model_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["example", model_folder, "1"])

@@ -13,7 +13,7 @@ from torchrl_actprm.data import Conversation, Episode, Message, read_examples
 from torchrl_actprm.envs import make_env
 from torchrl_actprm.evaluation import live
 from torchrl_actprm.evaluation.diagnostics import grounding
-from torchrl_actprm.evaluation.validation import score_held_out, spread_steps
+from torchrl_actprm.evaluation.validation import score_thoughts, spread_steps
 from torchrl_actprm.modules import ActionLikelihood, ExpertPolicy
 from torchrl_actprm.trainers import ActPRMSettings, collect_logs, evaluate
 from torchrl_actprm.worlds.babyai.text import judge_thought
@@ -122,14 +122,14 @@ def test_validation_steps_come_from_all_through_the_episodes(lengths, wanted):
 
 def test_each_action_is_also_scored_after_another_steps_thought(lm):
     logs = [tiny.episode(name, 1) for name in "abc"]
-    found = score_held_out(lm, logs, ActPRMSettings(), hindsight=False)
+    found = score_thoughts(lm, logs, ActPRMSettings(num_envs=4))
     steps, metrics = found.samples["steps"], found.metrics
     scored, rewards = [], ActionLikelihood.log_rewards
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             ActionLikelihood, "log_rewards", lambda *a: scored.append(a[1:]) or rewards(*a)
         )
-        score_held_out(lm, logs, ActPRMSettings(), hindsight=False)
+        score_thoughts(lm, logs, ActPRMSettings(num_envs=4))
     states, thoughts, actions = scored[-1]
     own = [step["thoughts"][0] for step in steps]
     assert [thought.text for thought in thoughts] == [own[2], own[0], own[1]]

@@ -38,6 +38,7 @@ def check_export(lm, folder):
         torch.testing.assert_close(found, lm.score([SPAN])[0], atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_end_token_that_was_never_trained_can_be_learned(tmp_path):
     lm = LanguageModel.from_pretrained(stored(without_chat_training(), tmp_path / "base"), lora=2)
     prompt = lm.chat.prompt(Conversation((Message("user", "Go."),)))
@@ -63,6 +64,7 @@ def test_lora_on_tied_layers_exports_exactly(tmp_path, layers):
     check_export(tiny.nudge(lm), tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_5_moe", "qwen3_next"])
 def test_experts_are_trained_and_exported(tmp_path, kind):
     base = stored(tiny.model(kind), tmp_path / "base")
@@ -85,6 +87,7 @@ def test_a_graph_keeps_no_copy_of_the_experts():
     assert not [t for t in copies if not isinstance(t, torch.nn.Parameter)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [without_chat_training, lambda: tiny.model("gpt_oss")])
 def test_a_run_that_adapted_fewer_layers_resumes(tmp_path, model):
     def load(lora):

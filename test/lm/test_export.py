@@ -54,6 +54,7 @@ CONTEXTS = st.sampled_from(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", TEMPLATES)
 @settings(max_examples=40)
 @given(st.booleans(), st.lists(MESSAGES, max_size=7), st.booleans(), CONTEXTS)
@@ -70,6 +71,7 @@ def test_the_exported_template_gives_our_prompt_ids(template, system, rest, tool
     assert tuple(found["input_ids"]) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", STRUCTURED)
 @settings(max_examples=25)
 @given(st.lists(MESSAGES, max_size=7), CONTEXTS)
@@ -203,6 +205,7 @@ def test_a_merged_model_is_the_adapter_for_transformers_and_for_us(model_folder,
     assert all(f"Thought: why {index}\nAction:\n" in whole for index in (2, 4, 6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "options", "thoughts"),
     [

@@ -48,6 +48,7 @@ def check_samples(lm, module, prompts, length=6, stop=NEVER):
     return samples
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_scores_samples_and_gradients_are_the_stock_models(kind):
     (lm, stock), rng = pair(kind), random.Random(0)
@@ -92,6 +93,7 @@ def test_a_hybrids_states_carry_over_passes_and_stay_few(monkeypatch):
     assert max(sizes[4:]) <= max(sizes[:4])
 
 
+@pytest.mark.slow
 def test_a_hybrid_computes_each_distinct_token_about_once():
     lm = tiny.language_model("qwen3_5", context=Context(thought_tokens=12))
     distinct, compute = set(), lm._engine.cached
@@ -169,6 +171,7 @@ def test_a_model_that_sees_is_trained_on_text_and_exported_whole(kind, tmp_path)
     torch.testing.assert_close(lm.score(spans), expected(whole, spans), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_that_adapted_a_vision_tower_resumes(tmp_path):
     def load(lora):
         return LanguageModel(
@@ -188,6 +191,7 @@ def test_a_run_that_adapted_a_vision_tower_resumes(tmp_path):
 
 
 @pytest.mark.parametrize("quantize", ["nf4", "int8"])
+@pytest.mark.slow
 def test_a_quantized_base_trains_and_exports(quantize, tmp_path, monkeypatch):
     pytest.importorskip("bitsandbytes")
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True, raising=False)
@@ -199,7 +203,9 @@ def test_a_quantized_base_trains_and_exports(quantize, tmp_path, monkeypatch):
     layers = [layer for layer in lm.modules() if hasattr(layer, "state")]
     assert len({layer.state.CB.data_ptr() for layer in layers}) == len(layers) / 2
     assert not any(getattr(layer, "support_avx512bf16_for_cpu", False) for layer in lm.modules())
-    run = small_runs.train("actprm", tmp_path / "run", lm=lm, updates=1, teacher=str(base))
+    run = small_runs.train(
+        "taught", tmp_path / "run", lm=lm, updates=1, teacher=base, teacher_steps=2
+    )
     spans = [Span((1, 2, 3), tuple(range(4, 30)))]
     (found,) = lm.score(spans)
     torch.testing.assert_close(

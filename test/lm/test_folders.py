@@ -50,6 +50,7 @@ def train_parent(source, folder, seed):
     lm.save(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("meanwhile", [False, True])
 def test_a_child_outlives_the_further_training_of_its_parent(model_folder, tmp_path, meanwhile):
     train_parent(model_folder, parent := tmp_path / "parent", 1)

@@ -236,6 +236,7 @@ def qwen3_5():
     return LanguageModel(tiny.model("llama"), tokenizer, lora=0, context=tiny.CONTEXT)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:the model's chat template drops")
 def test_saved_models_and_resumed_runs_keep_their_forms(tmp_path):
     (old := qwen3_5()).chat.use_forms(1)

@@ -46,6 +46,7 @@ class Recording(TorchDispatchMode):
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["qwen3", "gemma3", "gemma2"])
 def test_replayed_static_steps_sample_as_dynamic_ones_do(kind, monkeypatch):
     lm, graphs = tiny.language_model(kind), []
@@ -80,6 +81,7 @@ def test_replayed_static_steps_sample_as_dynamic_ones_do(kind, monkeypatch):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(forests(), st.integers(1, 24), st.integers(1, 30))
 def test_padded_keys_and_a_split_update_give_the_same_gradient(spans, budget, shared):
@@ -92,6 +94,7 @@ def test_padded_keys_and_a_split_update_give_the_same_gradient(spans, budget, sh
         check_packed(lm, spans)
 
 
+@pytest.mark.slow
 def test_little_memory_splits_updates_and_caches_and_changes_no_result(monkeypatch):
     roomy = tiny.language_model()
     room = 200 * roomy.memory.costs.cached + 4 * roomy.memory.trained + roomy.memory.weights
@@ -135,6 +138,7 @@ def test_the_budget_leaves_room_for_weights_gradients_and_adam(machine, spare):
     check_swept(lm, [[Span((first, *range(12)), (1, 2))] for first in range(3)])
 
 
+@pytest.mark.slow
 def test_a_teacher_and_its_student_leave_room_for_each_other(machine):
     machine(10**6)
     size = 4 * tiny.model("llama").num_parameters()
@@ -218,6 +222,7 @@ def test_bf16_is_fast_only_with_amx_or_on_a_recent_amd(features, fast, monkeypat
     assert cpu.is_fast_in_bf16() == fast
 
 
+@pytest.mark.slow
 def test_auto_is_bf16_on_a_cpu_that_has_it_but_a_resumed_run_keeps_its_own(
     actprm, model_folder, monkeypatch
 ):

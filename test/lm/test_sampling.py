@@ -54,6 +54,7 @@ def test_the_end_token_is_scored_although_it_is_the_pad_token(lm):
     assert sample.log_probs == pytest.approx(wanted, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", ["smollm2", "qwen3"])
 def test_thoughts_keep_the_ids_that_were_sampled(template):
     lm = tiny.language_model(template=template, context=replace(tiny.CONTEXT, thought_tokens=60))

@@ -20,6 +20,7 @@ KINDS = ["llama", "qwen3", "gpt2", "mistral", "gemma3"]
 shared_model = cache(tiny.language_model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @settings(max_examples=15)
 @given(forests())
@@ -29,6 +30,7 @@ def test_packed_log_probs_and_gradients(kind, spans):
     check_packed(lm, spans)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @settings(max_examples=15)
 @given(st.lists(forests(), min_size=1, max_size=3))
@@ -38,6 +40,7 @@ def test_cached_log_probs_whatever_came_before_and_beside(kind, calls):
         torch.testing.assert_close(lm.score(spans), expected(lm.model, spans), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("lora", [0, 2])
 def test_trees_of_many_blocks_and_passes_with_recomputed_activations(kind, lora, monkeypatch):
@@ -71,6 +74,7 @@ def test_a_sweep_gives_the_gradient_of_one_pass(kind, lora, spans, others, size,
     check_swept(lm, [spans[start : start + size] for start in range(0, len(spans), size)])
 
 
+@pytest.mark.slow
 def test_a_sweep_holds_one_segment_and_repeats_only_what_is_not_cached():
     lm, trunk = tiny.language_model(tree_tokens=20), tuple(range(100))
     groups, rows = [[Span(trunk, (first,) * 11)] for first in range(8)], []
@@ -126,6 +130,7 @@ def test_layers_that_are_wide_enough_for_onednn(lora, tmp_path, monkeypatch):
     torch.testing.assert_close(expected(saved, spans), wanted, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @given(forests())
 @settings(max_examples=20)
 def test_each_distinct_token_is_computed_once(spans):

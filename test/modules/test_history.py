@@ -27,6 +27,7 @@ def wrapper(model, **options):
     return TransformersWrapper(model, tokenizer=tokenizer, **settings | options)
 
 
+@pytest.mark.slow
 def test_a_mixed_batch_plays_as_each_episode_does_alone(tmp_path):
     policy = HistoryPolicy(wrapper(tiny.model("llama")))
     together, alone = (

@@ -27,6 +27,7 @@ def sampled(rollout):
     return [[t.sampled for t in group.thoughts] for group in get_objects(rollout, "candidates")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("proposal", ["state", "hindsight"])
 @pytest.mark.parametrize("reward", ["mean", "exact"])
 @pytest.mark.parametrize("frozen", [False, True])
@@ -66,6 +67,7 @@ def test_who_draws_hindsight_thoughts(lm, frozen):
     assert thought.log_probs == pytest.approx(wanted.tolist(), abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("penalize", ["log", "reward"])
 def test_the_length_penalty_decides_the_choice(penalize):
     lm = tiny.language_model(context=replace(tiny.CONTEXT, thought_tokens=100))
@@ -97,6 +99,7 @@ def test_the_logged_action_changes_no_state_proposal(max_tokens):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("proposal", ["state", "hindsight"])
 @pytest.mark.parametrize(
     "context", [tiny.CONTEXT, replace(tiny.CONTEXT, observations=1, keep_thoughts=False)]
@@ -124,6 +127,7 @@ def test_scoring_a_state_proposal_continues_its_branch(lm):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The env passed to Collector is missing transforms")
 def test_a_collector_with_default_buffers_works_and_stamps_versions(lm):
     wanted = sampled(replay(lm, LOGS, 2))
@@ -137,6 +141,7 @@ def test_a_collector_with_default_buffers_works_and_stamps_versions(lm):
     assert (second["weight_version"] == first["weight_version"] + 1).all()
 
 
+@pytest.mark.slow
 def test_a_policy_survives_pickling(model_folder):
     lm = tiny.language_model()
     wanted = sampled(replay(lm, LOGS))
@@ -181,6 +186,7 @@ def test_the_agents_log_prob_is_that_of_what_it_sampled(template, think, decodin
     )
 
 
+@pytest.mark.slow
 def test_choices_come_as_often_as_their_log_probs_say():
     lm, count = tiny.language_model(context=Context(history=0)), 600
     agent = Agent(lm, think=False, temperature=12.0)

@@ -185,6 +185,7 @@ def test_the_trial_tells_rounding_from_a_wrong_tree(monkeypatch):
     assert support.enable_tree(tiny.model("llama").bfloat16(), 64) == "a trial was off by 1.00%"
 
 
+@pytest.mark.slow
 def test_the_example_of_a_users_own_parts(model_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["example", model_folder, "1"])

@@ -37,6 +37,7 @@ def learner(drift):
     return toy.critic(tiny.nudge(tiny.language_model(), seed=5, size=drift))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_data_holds_every_kind_of_boundary(kind):
     seen = set()
@@ -48,6 +49,7 @@ def test_the_data_holds_every_kind_of_boundary(kind):
     assert seen >= {termination, limit, cut, cut_on_terminal}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_gae_is_the_papers(kind):
     critic = learner(0.01)
@@ -59,6 +61,7 @@ def test_gae_is_the_papers(kind):
         assert found["state_value"].std() > 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_vtrace_is_the_papers(kind):
     rhos = []
@@ -77,6 +80,7 @@ def test_vtrace_is_the_papers(kind):
     assert (rho > 1.1).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"decoding": "free"}, {"think": False}, {"temperature": 2.0}])
 def test_rho_is_of_the_whole_reply_however_it_was_drawn(options):
     env = make_env("babyai:GoToObj", num_envs=2, max_turns=2)
@@ -88,6 +92,7 @@ def test_rho_is_of_the_whole_reply_however_it_was_drawn(options):
     assert (found["rho"] - 1).abs().max() > 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_without_lag_vtrace_targets_are_gaes_at_lambda_1(kind):
     critic = learner(0)
@@ -110,12 +115,14 @@ def assert_layout_does_not_matter(batches, estimate):
     toy.assert_close(advantages(torch.cat(batches, -1)), torch.cat(each, -2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", [TurnGAE, TurnVTrace])
 @pytest.mark.parametrize("kind", KINDS)
 def test_flattened_and_joined_batches_give_the_same_advantages(kind, estimator):
     assert_layout_does_not_matter(collected(kind), estimator(learner(0.003)))
 
 
+@pytest.mark.slow
 def test_without_set_truncated_they_do_not_and_we_say_so(lm):
     options = {"use_buffers": False, "auto_register_policy_transforms": False}
     batches = toy.take(Collector(toy.env(), Agent(lm), frames_per_batch=10, **options), 3)
@@ -128,6 +135,7 @@ def test_without_set_truncated_they_do_not_and_we_say_so(lm):
     assert_layout_does_not_matter(collected(Collector), lambda batch: stock(critic(batch)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_reset_at_each_iter_bootstraps_and_skips_no_task(lm, workers):
     options = {"frames_per_batch": 12, "workers": workers, "reset_at_each_iter": True}
@@ -144,6 +152,7 @@ def test_reset_at_each_iter_bootstraps_and_skips_no_task(lm, workers):
         assert own == list(range(shard, stride * len(own), stride))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma3"])
 @pytest.mark.parametrize("share", [True, False])
 def test_the_critic_values_the_real_next_state(kind, share):
@@ -171,6 +180,7 @@ def test_a_critic_is_saved_and_loaded(lm, tmp_path):
         (tmp_path / "other/critic.safetensors").write_text("{")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", [TurnGAE, TurnVTrace])
 def test_idle_rows_count_for_nothing(lm, estimator):
     env = toy.env(num_envs=3, max_episodes=4)
@@ -251,6 +261,7 @@ def test_the_group_baseline_waits_for_whole_groups(turns, gamma):
     toy.assert_close(found["advantage"][:, 0], torch.tensor(expected))
 
 
+@pytest.mark.slow
 def test_groups_are_gathered_and_only_scaled():
     env = make_env("babyai:GoToObjS4", num_envs=2, rollouts=3, max_turns=5)
     batches = toy.take(make_collector(env, UniformPolicy(), frames_per_batch=6), 16)

@@ -117,6 +117,7 @@ def assert_same_entry(found, key, expected, expected_key):
         torch.testing.assert_close(found[key], expected[expected_key])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PARTS)
 def test_a_part_needs_and_writes_only_what_it_declares(lm, name):
     make, collect = PARTS[name]
@@ -158,6 +159,7 @@ def gradient(lm, loss, batch):
     return tiny.gradient(lm)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_loss_needs_only_what_it_declares(lm, name):
     loss, batch = LOSSES[name](lm)
@@ -167,6 +169,7 @@ def test_a_loss_needs_only_what_it_declares(lm, name):
     tiny.assert_same_gradient(gradient(lm, loss, under_other_names(batch, keys)), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_padding_of_split_trajs_counts_for_nothing(name):
     gradients = []
@@ -188,6 +191,7 @@ def test_a_stock_collectors_split_trajs_batch_trains(lm):
     tiny.assert_same_gradient(*gradients)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_storage_that_repeats_the_first_frame_is_refused(lm, name):
     loss, batch = LOSSES[name](lm)
@@ -200,6 +204,7 @@ def test_a_storage_that_repeats_the_first_frame_is_refused(lm, name):
             loss(sample)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "estimator"), [(ValueEstimators.GAE, TurnGAE), (ValueEstimators.VTrace, TurnVTrace)]
 )

@@ -90,6 +90,7 @@ def test_weights_are_finite_and_an_actions_never_negative(group, rule):
         )
 
 
+@pytest.mark.slow
 def test_the_exact_em_gradient_is_that_of_the_actions_marginal_likelihood():
     """Over every thought that the sampler can draw when thoughts have one token."""
     lm = tiny.language_model(context=replace(tiny.CONTEXT, thought_tokens=1))
@@ -152,6 +153,7 @@ def scalar_loss(lm, batch, views, *, kl_coeff=0.0, max_ratio=None):
     return total / len(steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "view", "kl_coeff"),
     [
@@ -172,6 +174,7 @@ def test_the_loss_and_its_gradient_match_a_scalar_version(lm, rule, view, kl_coe
     tiny.assert_same_gradient(tiny.gradient(lm, found), tiny.gradient(lm, wanted))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sampler", "view", "applies"),
     [
@@ -202,6 +205,7 @@ def test_no_ratio_applies_where_a_long_action_shortened_the_prompt():
     assert ActPRMLoss(lm, max_ratio=5)(batch)["loss_actprm"] == ActPRMLoss(lm)(batch)["loss_actprm"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tree_tokens", "share"), [(7, True), (200, True), (10**6, True), (1, False)]
 )
@@ -270,6 +274,7 @@ def scalar_returns(lm, groups, gamma):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turns", [1, 2, 3, 5, 7])
 def test_the_nobandit_preset_matches_a_scalar_version_for_any_batch_size(lm, turns):
     settings = ActPRMSettings.from_preset("nobandit", num_thoughts=3)
@@ -291,6 +296,7 @@ def test_the_nobandit_preset_matches_a_scalar_version_for_any_batch_size(lm, tur
     tiny.assert_same_gradient(tiny.gradient(lm, found), tiny.gradient(lm, wanted))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gamma", [0.0, 0.5])
 def test_returns_are_discounted_and_weighed_against_the_other_rollouts(lm, gamma):
     batches = list(rollout_batches(lm, 2))
@@ -310,6 +316,7 @@ def test_returns_are_discounted_and_weighed_against_the_other_rollouts(lm, gamma
             assert found == pytest.approx(wanted[rule], rel=1e-4, abs=1e-7)
 
 
+@pytest.mark.slow
 def test_each_rollout_keeps_its_own_thoughts(lm):
     groups = whole_groups(rollout_batches(lm, 2), RolloutWeights(rollouts=3))
     firsts = [reply.message.thought for reply in get_objects(groups[0], "action")]
@@ -317,6 +324,7 @@ def test_each_rollout_keeps_its_own_thoughts(lm):
     assert [state.messages[2].thought for state in get_objects(groups[2], "observation")] == firsts
 
 
+@pytest.mark.slow
 def test_a_cut_trajectory_is_never_taken_for_a_whole_one(lm):
     first, second, _ = rollout_batches(lm, 2)
     assert first["next", "done"][:, -1].all()

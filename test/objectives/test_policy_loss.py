@@ -61,6 +61,7 @@ def oracle_losses(batch, critic, reference, olds):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", [TurnGAE, TurnVTrace])
 @pytest.mark.parametrize(
     ("model", "agent"),
@@ -97,6 +98,7 @@ def test_the_losses_and_gradients_are_the_oracles(estimator, model, agent):
     tiny.assert_same_gradient(gradient(critic, whole), wanted, 2e-3)
 
 
+@pytest.mark.slow
 def test_the_critic_costs_no_token_and_the_next_state_only_its_own(lm):
     batch, critic, count = collect(lm), toy.critic(lm), lm.tokens["training"]
     tiny.nudge(lm, seed=2)  # So that V-trace rescores the replies.
@@ -147,6 +149,7 @@ def test_with_lag_the_expected_gradient_is_the_on_policy_one_unless_rho_is_clipp
         tiny.assert_same_gradient(*lever_gradients(rho_thresh=1), 1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", [TurnGAE, TurnVTrace])
 @pytest.mark.parametrize("mistaken", [False, True])
 def test_an_endless_task_is_worth_10_unless_truncation_is_taken_for_an_end(estimator, mistaken):
@@ -166,6 +169,7 @@ def test_an_endless_task_is_worth_10_unless_truncation_is_taken_for_an_end(estim
     assert lm.version == before
 
 
+@pytest.mark.slow
 def test_gae_after_vtrace_clips_against_the_behaviour_policy_again(lm):
     batch, critic = collect(lm), toy.critic(lm)
     loss = PolicyLoss(tiny.nudge(lm, seed=2))
@@ -182,6 +186,7 @@ def test_keys_can_be_renamed(lm):
     )
 
 
+@pytest.mark.slow
 def test_mistakes_are_named(lm):
     critic, loss = Critic(lm), PolicyLoss(lm)
     with pytest.raises(ActPRMError, match="no 'advantage'"):

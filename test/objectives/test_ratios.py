@@ -42,6 +42,7 @@ def test_the_actor(lm):
     assert torch.equal(found, batch["action_log_prob"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("estimator", "lag"), [(TurnGAE, 0), (TurnVTrace, 0), (TurnVTrace, 0.01)])
 def test_the_clipped_losses(lm, estimator, lag):
     batch = played(lm)

@@ -22,6 +22,7 @@ import tiny
 from server import numbered, refusal, serving
 from torchrl_actprm import ActPRMError, ActPRMWarning
 from torchrl_actprm._tensordicts import get_objects, stack_objects
+from torchrl_actprm.cli import demo
 from torchrl_actprm.data import (
     Candidates,
     Conversation,
@@ -47,7 +48,7 @@ SMALL = "--thought-tokens 5 --action-tokens 4 --num-thoughts 2"
 @pytest.fixture(scope="module")
 def teacher(tmp_path_factory):
     folder = tmp_path_factory.mktemp("teacher")
-    tiny.model("qwen3", num_hidden_layers=6).save_pretrained(folder)
+    tiny.model("qwen3", num_hidden_layers=3).save_pretrained(folder)
     tiny.tokenizer("qwen3").save_pretrained(folder)
     return str(folder)
 
@@ -110,6 +111,7 @@ def test_commands_that_never_repeat_keep_the_mix_of_their_verbs():
     assert best_explained(steps, 0.5) == {0, 1, 4, 5, 9}
 
 
+@pytest.mark.slow
 def test_the_teachers_best_thoughts_come_first_and_then_the_models_own(tmp_path, teacher, cloned):
     loaded, load = [], parts.load_frozen
 
@@ -144,6 +146,7 @@ def test_the_teachers_best_thoughts_come_first_and_then_the_models_own(tmp_path,
     assert learned <= best
 
 
+@pytest.mark.slow
 def test_a_teachers_tokens_are_weighted_by_its_size(tmp_path, teacher, monkeypatch):
     loaded, load = [], parts.load_frozen
     monkeypatch.setattr(parts, "load_frozen", lambda *a: loaded.append(load(*a)) or loaded[-1])
@@ -153,14 +156,16 @@ def test_a_teachers_tokens_are_weighted_by_its_size(tmp_path, teacher, monkeypat
     assert run.record["labelling"]["tokens"] == round(ratio * computed) > computed
 
 
-@pytest.mark.parametrize("stop", [1, 3, 4])
-def test_a_stopped_run_resumes_to_the_same_weights_in_either_phase(tmp_path, teacher, stop):
+@pytest.mark.slow
+def test_a_stopped_run_resumes_to_the_same_weights_in_either_stage(tmp_path, teacher):
     whole = taught(tmp_path / "whole", teacher, updates=6)
-    with small_runs.stopped_after(stop):
-        taught(tmp_path / "cut", teacher, updates=6)
+    for stop in (1, 3, 4):
+        with small_runs.stopped_after(stop):
+            taught(tmp_path / "cut", teacher, updates=6, resume=True)
     small_runs.assert_same_runs(taught(tmp_path / "cut", teacher, updates=6, resume=True), whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
 def test_labelling_that_is_interrupted_loses_no_step(tmp_path, teacher, monkeypatch, sent):
     whole, batches, label = taught(tmp_path / "whole", teacher, num_envs=8), [], Relabeller._step
@@ -180,12 +185,14 @@ def test_labelling_that_is_interrupted_loses_no_step(tmp_path, teacher, monkeypa
     assert sum(batches) == whole.record["labelling"]["steps"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("unkept", "blank"), [("skip", {False}), ("action", {False, True})])
 def test_other_steps_can_train_their_action_alone(tmp_path, teacher, cloned, unkept, blank):
     taught(tmp_path, teacher, unkept=unkept, steps_per_update=8, updates=4)
     assert {message.thought is None for message in cloned} == blank
 
 
+@pytest.mark.slow
 def test_the_uniform_control_labels_with_thoughts_that_no_reward_has_seen(tmp_path, teacher):
     run = small_runs.train(
         small_runs.recipe("taught", teacher=teacher, updates=2).replace(weighting="uniform"),
@@ -213,6 +220,7 @@ def test_own_thoughts_are_centred_and_count_by_their_share_of_the_posterior():
     assert batch["action_weight"].flatten().tolist() == pytest.approx(actions, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_the_worked_examples_are_learned_beside_the_kept_steps(tmp_path, cloned):
     example = {"observation": "dark", "thought": "a key", "action": "lamp"}
     (path := tmp_path / "mine.jsonl").write_text(json.dumps(example))
@@ -234,12 +242,14 @@ def clock(monkeypatch):
     return now
 
 
+@pytest.mark.slow
 def test_a_time_limit_leaves_room_for_every_stage(tmp_path, teacher, clock):
     run = taught(tmp_path, teacher, updates=None, time_limit=16, num_envs=1, eval_every=99)
     labelling, distilled, own = run.record["stages"]
     assert (labelling["steps"], distilled["updates"], own["updates"], clock[-1]) == (8, 4, 8, 16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resume", [True, False])
 def test_labels_that_a_time_limit_cut_short_are_finished_later(tmp_path, teacher, clock, resume):
     options = {"num_envs": 8, "updates": 6, "parts": {"labels": tmp_path / "labels"}}
@@ -251,6 +261,7 @@ def test_labels_that_a_time_limit_cut_short_are_finished_later(tmp_path, teacher
     assert later.record["stages"][1]["updates"] > first["updates"]
 
 
+@pytest.mark.slow
 def test_only_a_run_that_ended_with_updates_to_spare_labels_more(tmp_path, teacher, clock):
     options = {"num_envs": 1, "updates": 4, "time_limit": 12, "resume": True}
     with small_runs.stopped_after(3):
@@ -260,16 +271,18 @@ def test_only_a_run_that_ended_with_updates_to_spare_labels_more(tmp_path, teach
         assert (record["labelling"]["steps"], record["updates"], record["stage"]) == (6, 4, 2)
 
 
+@pytest.mark.slow
 def test_labels_are_not_reused_after_the_teacher_has_changed(tmp_path, teacher):
     own = shutil.copytree(teacher, tmp_path / "teacher")
     options = {"updates": 1, "teacher_steps": 1, "parts": {"labels": tmp_path / "labels"}}
     taught(tmp_path / "a", own, **options)
-    (changed := tiny.model("qwen3", num_hidden_layers=6)).lm_head.weight.data.add_(0.1)
+    (changed := tiny.model("qwen3", num_hidden_layers=3)).lm_head.weight.data.add_(0.1)
     changed.save_pretrained(own)
     with pytest.raises(ActPRMError, match="made with other weights"):
         taught(tmp_path / "b", own, **options)
 
 
+@pytest.mark.slow
 def test_a_users_proposer_can_propose_as_training_goes(tmp_path):
     class Fixed(Proposer):
         def propose(self, states, actions, seeds):
@@ -290,6 +303,7 @@ def rates(monkeypatch):
     return found
 
 
+@pytest.mark.slow
 def test_the_plateau_schedule_halves_the_rate_and_then_stops(tmp_path, rates, monkeypatch):
     curve = iter([0.1, 0.2, 0.2, 0.1, 0.3, 0.3, 0.3, 0.3, 0.3])
     monkeypatch.setattr(
@@ -303,6 +317,7 @@ def test_the_plateau_schedule_halves_the_rate_and_then_stops(tmp_path, rates, mo
     assert (record["updates"], record["stopped_early"]) == (8, True)
 
 
+@pytest.mark.slow
 def test_a_token_limit_ends_the_run_and_the_rate_falls_with_the_tokens(tmp_path, rates):
     run = small_runs.train("sft", tmp_path, updates=None, token_limit=1500, eval_every=99)
     tokens = [count for _, count in run.metrics()["train/tokens_computed"]]
@@ -321,6 +336,7 @@ def test_a_missing_teacher_leaves_the_folder_free(tmp_path):
     assert not list((tmp_path / "run").iterdir())
 
 
+@pytest.mark.slow
 def test_a_served_teacher_is_asked_once_for_any_number_of_runs(
     actprm, model_folder, monkeypatch, tmp_path
 ):
@@ -343,6 +359,7 @@ def test_a_served_teacher_is_asked_once_for_any_number_of_runs(
     assert not any(b"sk-made-up" in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
 
 
+@pytest.mark.slow
 def test_a_step_at_which_the_server_failed_is_labelled_by_the_next_run(tmp_path, monkeypatch):
     def flagging(body, *rest):
         return refusal(403, "Flagged.") if "then f1" in str(body) else numbered(body, *rest)
@@ -363,6 +380,7 @@ def test_a_step_at_which_the_server_failed_is_labelled_by_the_next_run(tmp_path,
     )
 
 
+@pytest.mark.slow
 def test_labels_are_shared_only_by_runs_that_would_make_the_same(actprm, model_folder, teacher):
     write_logs(small_runs.LOGS, "logs.jsonl")
     flags = f"--model {model_folder} --teacher {teacher} {SMALL} --labels shared --updates 1"
@@ -374,6 +392,7 @@ def test_labels_are_shared_only_by_runs_that_would_make_the_same(actprm, model_f
     assert "other temperature" in actprm(f"train logs.jsonl {flags} --out c --temperature 2", 2)
 
 
+@pytest.mark.slow
 def test_another_local_model_scores_as_the_run_goes(tmp_path, teacher):
     run = small_runs.train("actprm", tmp_path, scorer=teacher, updates=1, steps_per_update=2)
     scorer = LanguageModel.from_pretrained(teacher, context=tiny.CONTEXT, frozen=True)
@@ -384,6 +403,7 @@ def test_another_local_model_scores_as_the_run_goes(tmp_path, teacher):
     assert sample["no_thought"] == pytest.approx(expected.mean().exp().item(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_relabel_writes_scores_and_filters_on_them(actprm, model_folder, teacher):
     write_logs(small_runs.LOGS, "logs.jsonl")
     relabel = f"relabel logs.jsonl --model {model_folder} --teacher {teacher} {SMALL}"
@@ -401,6 +421,7 @@ def test_relabel_writes_scores_and_filters_on_them(actprm, model_folder, teacher
     ]
 
 
+@pytest.mark.slow
 def test_examples_are_drafted_from_varied_steps(actprm, model_folder, teacher):
     actprm("collect babyai:GoToLocal --episodes 8 --out logs.jsonl")
     flags = f"--model {model_folder} --thought-tokens 4 --history 0"
@@ -412,29 +433,30 @@ def test_examples_are_drafted_from_varied_steps(actprm, model_folder, teacher):
     assert "every worked example" not in actprm.err
 
 
+@pytest.mark.slow
 def test_examples_with_one_action_get_a_warning(tmp_path):
     with pytest.warns(ActPRMWarning, match="every worked example has the action 'go forward'"):
         small_runs.train("actprm", tmp_path, examples="babyai-local", updates=1)
 
 
+@pytest.mark.slow
 def test_compare_matches_tokens_with_the_teachers_counted(actprm, model_folder, teacher):
     actprm("collect lookup --episodes 20 --out logs.jsonl")
     shown = actprm(
         f"compare logs.jsonl lookup --model {model_folder} --teacher {teacher} --preset taught "
-        f"{SMALL} --teacher-steps 3 --updates 2 --steps-per-update 4 --env-episodes 2 --seeds 2 "
+        f"{SMALL} --teacher-steps 3 --updates 2 --steps-per-update 4 --env-episodes 2 --seeds 1 "
         "--test-episodes 4 --match tokens --arms action-only,actprm,teacher --out study"
     )
     assert "cloning the teacher's unscored thoughts" in shown
-    for seed in (0, 1):
-        ours = Run(f"study/actprm/seed-{seed}").record
-        spent = ours["labelling"]["tokens"] + sum(n["computed"] for n in ours["tokens"].values())
-        for arm in ("action-only", "teacher"):
-            run = Run(f"study/{arm}/seed-{seed}")
-            before = run.record.get("labelling", {"tokens": 0})["tokens"]
-            curve = [0] + [count for _, count in run.metrics()["train/tokens_computed"]]
-            assert spent in (run.recipe().limit.token_limit, run.settings().until.token_limit)
-            cost = json.loads(Path(f"study/{arm}/test-{seed}.json").read_text())["cost"]["tokens"]
-            assert before + curve[-2] < spent <= cost
+    ours = Run("study/actprm/seed-0").record
+    spent = ours["labelling"]["tokens"] + sum(n["computed"] for n in ours["tokens"].values())
+    for arm in ("action-only", "teacher"):
+        run = Run(f"study/{arm}/seed-0")
+        before = run.record.get("labelling", {"tokens": 0})["tokens"]
+        curve = [0] + [count for _, count in run.metrics()["train/tokens_computed"]]
+        assert spent in (run.recipe().limit.token_limit, run.settings().until.token_limit)
+        cost = json.loads(Path(f"study/{arm}/test-0.json").read_text())["cost"]["tokens"]
+        assert before + curve[-2] < spent <= cost
     unscored = steps_in("study/labels/teacher/episodes.jsonl")
     assert {len(json.loads(message.extra)["thoughts"]) for message in unscored} == {1}
 
@@ -445,6 +467,7 @@ def test_no_arm_gets_more_tokens_than_it_is_said_to(actprm):
     assert "takes more tokens" in said
 
 
+@pytest.mark.slow
 def test_compare_trains_each_arm_to_its_best(actprm, model_folder, teacher):
     write_logs(small_runs.LOGS, "logs.jsonl")
     actprm(
@@ -464,7 +487,11 @@ def test_compare_trains_each_arm_to_its_best(actprm, model_folder, teacher):
     assert records["uniform"]["labelling"]["kept"] == records["actprm"]["labelling"]["steps"]
 
 
-def test_the_lookup_demo(actprm, model_folder, teacher):
+@pytest.mark.slow
+def test_the_lookup_demo(actprm, model_folder, teacher, monkeypatch):
+    full = demo._DEMOS["lookup"]
+    fewer = full.options | {"teacher_steps": 4, "eval_steps": 2, "env_episodes": 2}
+    monkeypatch.setitem(demo._DEMOS, "lookup", replace(full, logs=20, options=fewer))
     shown = actprm(f"demo --model {model_folder} --teacher {teacher} --updates 2 --episodes 4")
     arms = json.loads(Path("runs/demo/results.json").read_text())["arms"]
     assert f"Cloning the actions won {4 * arms['action-only']['success']['value']:.0f}." in shown

@@ -91,6 +91,7 @@ def test_a_stopped_run_resumes_to_the_weights_that_the_release_reached(
         torch.testing.assert_close(load_file(path), weights, atol=5e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_half_done_relabelling_ends_with_the_same_thoughts(actprm, tmp_path, release):
     unpack(release, tmp_path)
@@ -105,6 +106,7 @@ def test_a_half_done_relabelling_ends_with_the_same_thoughts(actprm, tmp_path, r
     assert found == reached
 
 
+@pytest.mark.slow
 def test_labels_that_were_cut_short_and_stored_as_finished_are_completed(actprm, tmp_path):
     unpack("cffc609", tmp_path)
     whole = (labels := Path("distilling/labels/episodes.jsonl")).read_text().splitlines(True)

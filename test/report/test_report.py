@@ -46,6 +46,7 @@ def run(tmp_path_factory):
     return small_runs.train("actprm", out, data=logs, updates=3, num_thoughts=3, **live)
 
 
+@pytest.mark.slow
 def test_candidates_are_ranked_with_the_chosen_one_first(run):
     shown = section(write_report(run.folder).read_text(), "steps").split("<article")[1:]
     kept = [step for update in (3, 2, 1) for step in run.samples("train")[update]["steps"]]
@@ -69,6 +70,7 @@ def test_fixed_steps_are_followed_through_the_validations(run):
     assert [(int(u), pytest.approx(float(x))) for u, x in rows] == expected
 
 
+@pytest.mark.slow
 def test_each_turns_estimates_and_end_are_kept(lm):
     critic = toy.critic(lm)
     (batch,) = toy.take(make_collector(toy.env(max_turns=3), Agent(lm), frames_per_batch=14), 1)
@@ -83,6 +85,7 @@ def test_each_turns_estimates_and_end_are_kept(lm):
     assert {turn["end"] for turn in kept} == {"terminated", "time limit", "cut", None}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", ["gae", "group"])
 def test_an_rl_report_marks_every_end(tmp_path, estimator):
     run = small_runs.train(
@@ -97,6 +100,7 @@ def test_an_rl_report_marks_every_end(tmp_path, estimator):
     assert section(page, "fixed").count("<article") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "changes"), [("sft", {}), ("actprm", {"mode": "rollouts"})])
 def test_a_run_is_reported_unfinished_resumed_and_without_samples(tmp_path, kind, changes):
     with small_runs.stopped_after(3):
@@ -144,6 +148,7 @@ def test_the_grid_shows_what_the_text_says(actions):
             assert sorted(seen) == sorted(told)
 
 
+@pytest.mark.slow
 def test_crafters_view_shows_what_the_text_says():
     pytest.importorskip("crafter")
     env = make_env(name := "crafter:collect_wood", max_episodes=1, parallel="none")
@@ -160,6 +165,7 @@ def test_no_grid_is_drawn_of_an_episode_that_replays_otherwise():
     assert grids(name, episode | {"task_id": 999}) == grids("babyai:Mine", episode) == []
 
 
+@pytest.mark.slow
 @given(st.lists(st.floats(-1e30, 1e30) | st.sampled_from([math.nan, math.inf]), max_size=5))
 def test_an_axis_holds_its_values(values):
     found = axis(values, 0, 100)
@@ -186,6 +192,7 @@ def browse(page, *flags):
     return done.stdout.decode()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(BROWSER is None, reason="Chromium is not installed")
 def test_a_browser_draws_the_page_and_takes_markup_as_text(run, tmp_path):
     page = write_report(run.folder).read_text()

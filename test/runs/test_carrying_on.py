@@ -27,6 +27,7 @@ def rates(monkeypatch):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options"),
     [("sft", {}), ("actprm", {}), ("curriculum", {}), ("rl", {"minibatch_size": 4})],
@@ -42,6 +43,7 @@ def test_a_finished_run_goes_on_for_more_updates(tmp_path, rates, kind, options)
         small_runs.train(kind, tmp_path, updates=4, resume=True, **options)
 
 
+@pytest.mark.slow
 def test_a_mistyped_number_of_updates_can_be_taken_back(tmp_path):
     small_runs.train("sft", tmp_path, updates=2)
     with small_runs.stopped_after(3):
@@ -49,6 +51,7 @@ def test_a_mistyped_number_of_updates_can_be_taken_back(tmp_path):
     assert small_runs.train("sft", tmp_path, updates=4, resume=True).record["updates"] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -67,6 +70,7 @@ def test_no_entry_of_a_checkpoint_is_skipped(tmp_path, change, cause):
         small_runs.train("sft", tmp_path, resume=True)
 
 
+@pytest.mark.slow
 def test_from_takes_the_final_model_and_says_what_it_leaves(actprm, model_folder):
     write_logs(small_runs.LOGS, "logs.jsonl")
     train = "train logs.jsonl --updates 1 --steps-per-update 2 --eval-steps 1 --learning-rate 0"
@@ -83,6 +87,7 @@ def test_from_takes_the_final_model_and_says_what_it_leaves(actprm, model_folder
     assert "add:" not in actprm.err
 
 
+@pytest.mark.slow
 def test_rl_takes_a_world_class(lm, tmp_path):
     settings = RLSettings(updates=1, num_envs=2, turns_per_update=2, eval_episodes=1)
     run = train_rl(lm, toy.Lever, tmp_path, settings=settings)

@@ -21,7 +21,7 @@ from torchrl_actprm.collectors import make_collector
 from torchrl_actprm.modules import UniformPolicy
 from torchrl_actprm.trainers import Run
 
-pytestmark = pytest.mark.filterwarnings("ignore:by update")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:by update")]
 
 
 def payload(folder, update):

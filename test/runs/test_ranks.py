@@ -16,6 +16,7 @@ from torchrl_actprm.data import write_logs
 from torchrl_actprm.trainers import Run, train_sft
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_gradient_of_one_process_and_resume(tmp_path, model_folder):
     write_logs(small_runs.LOGS, tmp_path / "logs.jsonl")
     with socket.create_server(("127.0.0.1", 0)) as free:

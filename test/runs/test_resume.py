@@ -32,6 +32,7 @@ def in_flight(folder):
     return [place.turn for place in parts["source"].values() if place.observation], parts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "lora", "changes"),
     [
@@ -63,6 +64,7 @@ def test_a_resumed_run_ends_as_one_that_never_stopped(tmp_path, kind, lora, chan
     assert small_runs.checkpoints(out) == [4, 5]
 
 
+@pytest.mark.slow
 def test_a_signal_in_mid_update_saves_at_once_and_the_same_model_object_resumes(tmp_path):
     whole, lm = small_runs.train("rl", tmp_path / "whole"), small_runs.model()
 
@@ -82,6 +84,7 @@ def test_a_signal_in_mid_update_saves_at_once_and_the_same_model_object_resumes(
     )
 
 
+@pytest.mark.slow
 def test_a_run_without_a_checkpoint_starts_over_and_a_finished_one_stays(tmp_path):
     whole, out = small_runs.train("sft", tmp_path / "whole"), tmp_path / "parts"
     with small_runs.stopped_after(3):
@@ -99,6 +102,7 @@ def test_a_run_without_a_checkpoint_starts_over_and_a_finished_one_stays(tmp_pat
         small_runs.train("sft", out, resume=True)
 
 
+@pytest.mark.slow
 def test_a_time_limit_counts_for_one_call(tmp_path):
     lm, again = small_runs.model(), small_runs.model()
     small_runs.train("sft", tmp_path / "whole", lm=lm)
@@ -107,6 +111,7 @@ def test_a_time_limit_counts_for_one_call(tmp_path):
     assert torch.equal(small_runs.weights(again), small_runs.weights(lm))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", ["gae", "group"])
 def test_a_world_that_is_not_replayable_never_gets_an_action_twice(tmp_path, estimator):
     calls = []
@@ -132,6 +137,7 @@ def test_a_world_that_is_not_replayable_never_gets_an_action_twice(tmp_path, est
     assert not before & {task for task, _ in calls}
 
 
+@pytest.mark.slow
 def test_a_world_that_only_claims_to_be_replayable_is_found_out(tmp_path):
     class Moody(small_runs.Corridor):
         mood = "calm"
@@ -166,6 +172,7 @@ def test_babyai_goes_on_in_mid_episode(actions):
     assert torch.equal(found["next", "episode_id"], second["next", "episode_id"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "changes", "cause"),
     [
@@ -198,6 +205,7 @@ def test_another_base_under_the_same_name_is_refused(tmp_path):
         small_runs.train("sft", tmp_path, lm=lm, resume=True)
 
 
+@pytest.mark.slow
 def test_numpy_scalars_do_not_spoil_a_checkpoint(tmp_path):
     class Numpy(small_runs.Corridor):
         def step(self, action):
@@ -209,6 +217,7 @@ def test_numpy_scalars_do_not_spoil_a_checkpoint(tmp_path):
     assert small_runs.train("rl", tmp_path, resume=True, **options).record["finished"]
 
 
+@pytest.mark.slow
 def test_two_writers_cannot_share_a_folder(tmp_path):
     def intrude():
         with pytest.raises(ActPRMError, match="another process is training"):
@@ -221,6 +230,7 @@ def test_two_writers_cannot_share_a_folder(tmp_path):
     assert tried
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_weights():
     script = Path(__file__).parents[2] / "benchmarks/survival.py"
     command = [

@@ -96,6 +96,7 @@ def shopper(body, number):
     return server.completion(None, tool_calls=[call], reasoning="Add them.")
 
 
+@pytest.mark.slow
 def test_a_served_model_is_recorded_once_and_tested_on_the_same_tasks(actprm):
     with server.serving(shopper) as mock:
         served = f"--endpoint {mock.url} --endpoint-model big"
@@ -181,6 +182,7 @@ def likes_left(conversation):
     return 3.0 * (conversation.messages[1].content == "left")
 
 
+@pytest.mark.slow
 def test_rl_follows_a_reward_of_the_users_own(actprm, model_folder, monkeypatch):
     monkeypatch.syspath_prepend(tiny.ROOT / "test/serving")
     sizes = "--turns-per-update 16 --eval-episodes 8 --updates 12 --eval-every 6 --no-think"
@@ -219,6 +221,7 @@ def test_a_listed_task_that_is_repeated_counts_as_one_task():
     assert (low, high) == (pytest.approx(0.1, abs=0.1), 1)
 
 
+@pytest.mark.slow
 def test_tasks_that_were_trained_on_stay_out_of_validation_and_test(
     actprm, tmp_path, model_folder, monkeypatch
 ):

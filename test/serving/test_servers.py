@@ -96,6 +96,7 @@ def llama_prompt(url, messages, **options):
     return tuple(real_servers.post(f"{url}/tokenize", content=text["prompt"])["tokens"])
 
 
+@pytest.mark.slow
 @needs_llama
 def test_llama_server_parses_the_thought_and_the_call(exported):
     chat, folder = exported
@@ -105,6 +106,7 @@ def test_llama_server_parses_the_thought_and_the_call(exported):
         check_replies(url, "agent", chat, opens_thought=True)
 
 
+@pytest.mark.slow
 def test_transformers_serve_parses_the_thought_and_the_call(exported):
     chat, folder = exported
     with real_servers.transformers_server(folder.with_name("log"), folder) as url:

@@ -52,6 +52,7 @@ def test_copies_of_a_conversation_stay_on_one_side(seed, difference):
     assert SeenTasks().add(list(first.values())).unseen(logs) == held_out
 
 
+@pytest.mark.slow
 @given(st.integers(0, 99), st.sampled_from([245, 300]))
 def test_a_greeting_is_not_a_task(seed, greeted):
     logs = [ticket(*["Hi", "Hello."] * (n < greeted), f"order {n}", "track") for n in range(300)]
@@ -114,6 +115,7 @@ def test_an_example_is_traced_to_its_task_unless_many_tasks_have_its_step():
     assert sources_of([greeting, request], logs) == [logs[4]]
 
 
+@pytest.mark.slow
 def test_a_runs_model_is_not_tested_on_its_tasks_when_named_as_a_model(actprm, model_folder):
     write_logs(small_runs.LOGS, "logs.jsonl")
     actprm(
@@ -122,6 +124,7 @@ def test_a_runs_model_is_not_tested_on_its_tasks_when_named_as_a_model(actprm, m
     assert json.loads(actprm("eval --logs logs.jsonl --model a/best --json"))["episodes"] == 1
 
 
+@pytest.mark.slow
 def test_a_run_is_private_and_its_labels_hold_only_what_a_model_sees(tmp_path):
     secret = json.dumps({"client": "SECRET"})
     logs = [

@@ -49,6 +49,7 @@ def test_a_run_that_is_stopped_in_every_stage_ends_as_one_that_never_stopped(tmp
     small_runs.assert_same_runs(small_runs.train(every_kind(), out, resume=True), whole)
 
 
+@pytest.mark.slow
 def test_a_stage_that_starts_from_the_initial_model_is_a_run_of_its_own(tmp_path, model_folder):
     def trained(name, *stages):
         torch.manual_seed(0)
@@ -63,6 +64,7 @@ def test_a_stage_that_starts_from_the_initial_model_is_a_run_of_its_own(tmp_path
     assert not trained("joined", first, second).equal(trained("c", second))
 
 
+@pytest.mark.slow
 def test_the_best_model_is_that_of_any_stage_and_acts_as_its_stage_did(tmp_path, monkeypatch):
     rates = iter([0.9, 0.2])
     monkeypatch.setattr(
@@ -75,6 +77,7 @@ def test_the_best_model_is_that_of_any_stage_and_acts_as_its_stage_did(tmp_path,
     assert Run(tmp_path / "final").settings().kind == "actprm"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("until", "updates", "ended_by"),
     [
@@ -97,6 +100,7 @@ def test_what_ends_a_stage(tmp_path, monkeypatch, until, updates, ended_by):
     assert record["updates"] == 10
 
 
+@pytest.mark.slow
 def test_stages_with_no_end_share_the_runs_limit_and_take_the_logs_in_new_orders(tmp_path):
     recipe = Recipe([SFTSettings()] * 3, updates=3, **SMALL | {"learning_rate": 0})
     run = small_runs.train(recipe, tmp_path)
@@ -120,6 +124,7 @@ def test_thought_dropout_mixes_the_loss_with_that_of_no_thought(lm):
     tiny.assert_same_gradient(tiny.gradient(lm), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sft", "rl"])
 def test_a_users_optimizer_scheduler_and_logger_are_used_and_resumed(tmp_path, kind):
     def train(name, rates):

@@ -28,6 +28,7 @@ def curve(run, name):
     return [value for _, value in run.metrics()[name]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -55,6 +56,7 @@ def test_rl_learns_to_pull_the_right_lever(model_folder, tmp_path, changes):
         assert critic(toy.env(toy.Lever).reset())["state_value"].min() > 0.05
 
 
+@pytest.mark.slow
 def test_the_start_stays_best_if_training_makes_things_worse(model_folder, tmp_path):
     class Misleading(toy.Lever):
         def step(self, action):
@@ -73,6 +75,7 @@ def test_the_start_stays_best_if_training_makes_things_worse(model_folder, tmp_p
     )
 
 
+@pytest.mark.slow
 def test_warm_up_leaves_the_policy_alone_and_a_run_is_repeatable(tmp_path):
     def weights(name, **changes):
         lm, settings = tiny.language_model(), RLSettings(max_turns=3, **QUICK | changes)
@@ -86,6 +89,7 @@ def test_warm_up_leaves_the_policy_alone_and_a_run_is_repeatable(tmp_path):
     assert torch.equal(weights("c", updates=2, critic_warmup=1), trained)
 
 
+@pytest.mark.slow
 def test_turns_that_wait_for_their_group_are_logged_as_lagging(lm, tmp_path):
     sizes = {"num_envs": 2, "group_size": 2, "turns_per_update": 4, "eval_episodes": 1}
     settings = RLSettings(estimator="group", updates=5, think=False, learning_rate=0.01, **sizes)
@@ -113,6 +117,7 @@ def replayed(lm, count, **sampler):
     return toy.take(make_collector(env, policy, frames_per_batch=12), count)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", [TurnGAE, TurnVTrace])
 def test_act_prm_weighs_thoughts_by_advantages_and_trains_the_critic(lm, estimator):
     batches, critic = replayed(lm, 3), toy.critic(tiny.nudge(lm, seed=3, size=0.01))
@@ -146,6 +151,7 @@ def test_the_logged_action_never_reaches_the_critic(lm):
     torch.testing.assert_close(critic(blind)["state_value"], values)
 
 
+@pytest.mark.slow
 def test_vtrace_applies_only_where_the_trained_distribution_was_sampled(lm):
     weigh = AdvantageWeights(TurnVTrace(Critic(lm)), rollouts=2)
     with pytest.raises(ActPRMError, match="use state proposals"):

@@ -42,6 +42,7 @@ def values(run, name):
     return [value for _, value in run.metrics()[name]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -61,6 +62,7 @@ def test_training_raises_the_held_out_likelihood(lm, tmp_path, settings, changes
     assert (values(run, "train/loss_kl")[-1] > 0) == ("kl_coeff" in changes)
 
 
+@pytest.mark.slow
 def test_a_curriculum_is_two_stages_and_works_without_lora(tmp_path, settings):
     lm = LanguageModel(tiny.model("llama"), tiny.tokenizer(), lora=0, context=tiny.CONTEXT)
     recipe = Recipe([settings.replace(updates=1), settings.replace(proposal="state", updates=3)])
@@ -69,6 +71,7 @@ def test_a_curriculum_is_two_stages_and_works_without_lora(tmp_path, settings):
     assert (run.best / "model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_seed_reproduces_a_run_whose_folder_stands_alone(tmp_path, settings):
     models = [tiny.language_model(), tiny.language_model()]
     first = train_actprm(models[0], LOGS, tmp_path / "a", settings=settings)
@@ -79,6 +82,7 @@ def test_a_seed_reproduces_a_run_whose_folder_stands_alone(tmp_path, settings):
     assert values(first, "train/loss_actprm") == values(second, "train/loss_actprm")
 
 
+@pytest.mark.slow
 def test_the_best_model_is_picked_by_success_and_not_by_fit(
     model_folder, tmp_path, settings, monkeypatch
 ):
@@ -100,6 +104,7 @@ def test_the_best_model_is_picked_by_success_and_not_by_fit(
         assert again["likelihood_state"] == pytest.approx(likelihoods[update], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_keeps_what_it_learned(model_folder, tmp_path, settings):
     lm = LanguageModel.from_pretrained(model_folder, lora=2, context=tiny.CONTEXT)
 
@@ -116,6 +121,7 @@ def test_an_interrupted_run_keeps_what_it_learned(model_folder, tmp_path, settin
     torch.testing.assert_close(saved.trainable_parameters(), lm.trainable_parameters())
 
 
+@pytest.mark.slow
 def test_long_episodes_are_windowed_and_not_dropped(tmp_path, settings):
     lm = tiny.language_model(context=replace(tiny.CONTEXT, max_tokens=330))
     whole = settings.replace(updates=1, steps_per_update=20, num_envs=1, held_out=0)
@@ -130,6 +136,7 @@ def test_a_time_limit_of_zero_stops_after_one_update(lm, tmp_path, settings):
     assert (run.record["updates"], run.record["finished"]) == (1, True)
 
 
+@pytest.mark.slow
 def test_flat_rewards_and_a_forgetful_template_are_warned_of(tmp_path, settings):
     flat = settings.replace(temperature=0.0, updates=6, steps_per_update=1)
     with pytest.warns(ActPRMWarning) as caught:
@@ -190,6 +197,7 @@ def test_sameness_is_the_share_of_agreeing_pairs_across_states(seen):
     assert sameness(pairs) == pytest.approx({"thought_sameness": fmean(agree)} if agree else {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "capped", "sign"),
     [
@@ -215,6 +223,7 @@ def test_each_sign_of_collapse_is_warned_of_once(
     assert [sign in each for each in said if "equal rewards" not in each] == [True] * bool(sign)
 
 
+@pytest.mark.slow
 def test_patience_stops_a_run_whose_validations_gain_nothing(lm, tmp_path, settings, monkeypatch):
     figures = iter([0.1, 0.3, 0.2, 0.4, 0.4, 0.1, 0.9])
     monkeypatch.setattr(
@@ -228,6 +237,7 @@ def test_patience_stops_a_run_whose_validations_gain_nothing(lm, tmp_path, setti
         train_actprm(lm, LOGS, tmp_path / "b", settings=patient.replace(held_out=0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["bandit", "rollouts"])
 def test_a_run_is_one_pass_by_default(lm, tmp_path, settings, mode):
     logs = [tiny.episode(name, 6) for name in "ab"]

@@ -13,6 +13,7 @@ from torchrl_actprm.trainers import evaluate
 from torchrl_actprm.worlds.alfworld import ALFWorld
 
 pytest.importorskip("alfworld")
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,7 @@ from torchrl_actprm.worlds.babyai.world import BabyAIWorld, level_ids
 HELD_OUT = {"yellow box", "red key", "red door", "green ball", "grey door"}
 
 
+@pytest.mark.slow
 def test_the_bot_wins_a_task_of_every_level_but_one(capfd):
     assert len(level_ids()) == 96
     for level in level_ids().keys() - {"KeyInBox"}:
@@ -24,6 +25,7 @@ def test_the_bot_wins_a_task_of_every_level_but_one(capfd):
     assert capfd.readouterr().out == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["MixedTrainLocal", "MixedTestLocal"])
 def test_mixed_levels_have_five_kinds_of_mission_and_hold_their_targets_out(level):
     world = BabyAIWorld(level)
@@ -45,6 +47,7 @@ def test_mixed_levels_have_five_kinds_of_mission_and_hold_their_targets_out(leve
     }
 
 
+@pytest.mark.slow
 def test_a_seed_on_which_minigrid_never_places_the_agent_still_starts():
     first, second = (BabyAIWorld("SynthS5R2").reset(1741) for _ in range(2))
     assert first == second
@@ -57,6 +60,7 @@ def test_resets_in_threads_leave_stdout_as_it_was():
     assert sys.stdout is before
 
 
+@pytest.mark.slow
 def test_a_bot_that_loops_costs_only_that_seed():
     def env():
         return make_env("babyai:UnlockToUnlock", num_envs=3, max_episodes=12)
@@ -70,6 +74,7 @@ def test_a_bot_that_loops_costs_only_that_seed():
     assert (result.episodes, result.successes, result.faults) == (12, len(logs), len(said))
 
 
+@pytest.mark.slow
 def test_collect_writes_no_failed_demonstration_unasked(actprm):
     error = actprm("collect babyai:KeyInBox --episodes 2 --out logs.jsonl", status=2)
     assert "won none of 2 tasks" in error

@@ -18,6 +18,7 @@ from torchrl_actprm.worlds.crafter.text import describe, look
 from torchrl_actprm.worlds.crafter.world import CrafterWorld
 
 crafter = pytest.importorskip("crafter")
+pytestmark = pytest.mark.slow
 
 
 def test_a_seed_gives_the_same_thousand_steps_whatever_was_played_before():

@@ -11,6 +11,7 @@ from torchrl_actprm.worlds.memory import MemoryWorld
 from torchrl_actprm.worlds.moves import say
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("corridors", [0, 2])
 def test_with_old_observations_hidden_nothing_but_a_thought_tells_the_door(corridors):
     logs = collect_logs(make_env(f"memory,corridors={corridors}", max_episodes=40))

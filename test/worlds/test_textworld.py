@@ -13,6 +13,7 @@ from torchrl_actprm.worlds.textworld.games import Challenge
 from torchrl_actprm.worlds.textworld.world import TextWorld
 
 pytest.importorskip("textworld")
+pytestmark = pytest.mark.slow
 
 
 def text(conversation):

@@ -139,6 +139,7 @@ def counter():
     return lambda: MCPWorld(counting_task, server=command)
 
 
+@pytest.mark.slow
 def test_each_episode_has_a_fresh_mcp_server_and_a_dead_one_is_a_fault(counter):
     env = WorldEnv(counter, max_episodes=4)
     with pytest.warns(ActPRMWarning, match="MCP server failed in crash"):

@@ -44,6 +44,7 @@ class Stubborn(UniformPolicy):
         )
 
 
+@pytest.mark.slow
 def test_specs_and_partial_resets(name):
     env = make_env(name, num_envs=2)
     check_env_specs(env, break_when_any_done=False)
@@ -56,6 +57,7 @@ def test_specs_and_partial_resets(name):
     env.close()
 
 
+@pytest.mark.slow
 def test_a_seed_decides_the_episodes_and_splits_share_no_task(name):
     one, two = (collect_logs(make_env(name, num_envs=n, max_episodes=2)) for n in (1, 2))
     assert one == two
@@ -65,6 +67,7 @@ def test_a_seed_decides_the_episodes_and_splits_share_no_task(name):
     assert len(set.union(*tasks)) == sum(map(len, tasks))
 
 
+@pytest.mark.slow
 def test_a_win_terminates_a_limit_truncates_and_an_invalid_action_changes_nothing(name):
     def flags(rollout):
         keys = ("terminated", "truncated", "success", "episode_end")
@@ -109,6 +112,7 @@ def turns(batches):
     return found
 
 
+@pytest.mark.slow
 def test_every_collector_gives_the_same_turns(name):
     def played(**options):
         env = make_env(name, num_envs=2, max_turns=3, max_episodes=2)
@@ -122,6 +126,7 @@ def test_every_collector_gives_the_same_turns(name):
     assert played(workers=1, asynchronous=name.startswith(("babyai", "alfworld", "04"))) == expected
 
 
+@pytest.mark.slow
 def test_collect_eval_and_rl(name, actprm, model_folder):
     def run(line):
         return actprm(line.replace("ENV", name))

@@ -58,6 +58,7 @@ def test_an_error_that_comes_as_http_200_is_tried_again():
     assert first.transcripts[0].messages[1].content == "Yes."
 
 
+@pytest.mark.slow
 def test_flagged_prompts_do_not_stop_the_job():
     def answer(body, _):
         return completion("x") if body["messages"][0]["content"] == "a" else FAILURES["flagged"]
