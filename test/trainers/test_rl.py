@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import small_runs
 import tiny
 import toy
 from torchrl_actprm import ActPRMError
@@ -13,6 +14,7 @@ from torchrl_actprm.modules import Agent, Critic, UniformPolicy
 from torchrl_actprm.objectives import ActPRMLoss, AdvantageWeights, TurnGAE, TurnVTrace
 from torchrl_actprm.trainers import ActPRMSettings, RLSettings, evaluate, train_actprm, train_rl
 from torchrl_actprm.trainers.stages.rl import minibatches
+from torchrl_actprm.worlds import Outcome
 
 LOGS = [tiny.episode("a", 2), tiny.episode("b", 5, calls=True), tiny.episode("c", 3)]
 QUICK = {"turns_per_update": 16, "minibatch_size": 8, "eval_episodes": 32, "learning_rate": 0.02}
@@ -169,3 +171,23 @@ def test_with_a_critic_the_trainer_waits_for_no_episode(lm, tmp_path, estimator)
     assert curve(run, "train/steps") == [1, 1, 1]
     (critic := Critic(lm)).load(run.best)
     assert critic.head.weight.any()
+
+
+class LuckyStart(toy.Lever):
+    """Tasks 4 to 7 are won. The others do not say whether they were."""
+
+    replayable = True
+
+    def reset(self, seed):
+        self.won = 4 <= seed // 3 < 8
+        return super().reset(seed)
+
+    def step(self, action):
+        return Outcome(observation="over", reward=0.0, terminated=True, success=self.won or None)
+
+
+def test_the_win_rate_is_logged_from_the_first_win_on_and_after_a_resume(tmp_path):
+    with small_runs.stopped_after(3):
+        small_runs.train("rl", tmp_path, data=LuckyStart, think=False)
+    run = small_runs.train("rl", tmp_path, data=LuckyStart, think=False, resume=True)
+    assert run.metrics()["train/episode_success"] == [(2, 1), (3, 0), (4, 0), (5, 0)]

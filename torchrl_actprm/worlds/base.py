@@ -86,7 +86,7 @@ class World(ABC):
         replayable: whether the task and the actions decide an episode, and taking them again does
             no harm. A resumed run then replays its episodes in flight, and otherwise drops them.
         states_success: whether its episodes are won or lost. It need not be set, as any outcome's
-            ``success`` shows that, but then a rate of 0 may go unreported.
+            ``success`` shows that, but then training reports no rate before its first win.
         ids_match_logs: whether logs from elsewhere name its tasks as it does, as a benchmark's do.
             Validation and tests then leave out the tasks that a model was trained on.
 

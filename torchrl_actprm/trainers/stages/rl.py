@@ -55,6 +55,7 @@ class RLLoop(Loop):
             "decoding": settings.acting.decoding,
         }
         self.world = self.make_world()
+        self.states_success = self.world.states_success  # As declared: workers play their copies.
         if inputs.attempt and not self.world.replayable:  # So that no action is taken twice.
             self.world.set_seed(derive_seed(settings.seed, "resumed", inputs.attempt))
         self.critic = None if settings.critic is None else inputs.critic or Critic(lm)
@@ -90,8 +91,9 @@ class RLLoop(Loop):
                     for minibatch in minibatches(turns, settings, memory.generator)
                 ]
                 metrics = rl_metrics(turns, episodes, torch.stack(steps).mean(0))
-                if not self.world.states_success and metrics.get("episode_success") == 0:
-                    del metrics["episode_success"]
+                memory.has_won |= metrics.get("episode_success", 0) > 0
+                if not (self.states_success or memory.has_won):  # It may have no wins at all.
+                    metrics.pop("episode_success", None)
                 yield MetricsAndSamples(metrics | {"faults": lost}, {"turns": turn_samples(turns)})
 
     def validate(self, update: int) -> MetricsAndSamples:
@@ -165,14 +167,17 @@ def minibatches(
 
 
 class _LearnerState:
-    """The generator of the minibatches' order, and the versions that the learner has had."""
+    """The order of minibatches, the versions that the learner has had, and whether it has won."""
 
     def __init__(self, seed: int) -> None:
         self.generator, self.versions = torch.Generator().manual_seed(seed), set[int]()
+        self.has_won = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"generator": self.generator.get_state(), "versions": list(self.versions)}
+        order = self.generator.get_state()
+        return {"generator": order, "versions": list(self.versions), "has_won": self.has_won}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.generator.set_state(state["generator"])
         self.versions = set(state["versions"])
+        self.has_won = state.get("has_won", False)
