@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import platform
 import re
@@ -6,6 +7,9 @@ from pathlib import Path
 os.environ["HF_HUB_OFFLINE"] = "1"
 if platform.machine() == "x86_64":  # So that the default precision is fp32 on every CPU.
     os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
+if platform.system() == "Linux":  # Workers then start with torch loaded. The examples still spawn.
+    multiprocessing.set_start_method("forkserver", force=True)
+    multiprocessing.set_forkserver_preload(["torchrl_actprm.trainers", "pytest"])
 
 import pytest
 import torch
