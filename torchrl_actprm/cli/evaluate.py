@@ -93,7 +93,7 @@ def evaluate(
     from torchrl_actprm.modules import ExpertPolicy, UniformPolicy
 
     if model is not None and Path(model).is_dir() and has_record(Path(model).parent):
-        model, from_run = None, Path(model)  # Its run knows which tasks it was trained on.
+        from_run, model = Path(model), None  # Its run knows which tasks it was trained on.
     run = options.open_run(model, from_run)
     acting: Given = {"think": True} | options.way_of_acting(run, think=think, decoding=decoding)
     acting |= {"temperature": temperature, "seed": seed}
