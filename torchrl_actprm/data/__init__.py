@@ -1,7 +1,7 @@
 """Conversations, replies and logs. Nothing here knows of tensors or models."""
 
 from torchrl_actprm.data.context import Context
-from torchrl_actprm.data.conversation import Conversation, Episode, Message, ToolCall
+from torchrl_actprm.data.conversation import Conversation, Episode, Message, ReplyLimits, ToolCall
 from torchrl_actprm.data.formats.base import LogFormat
 from torchrl_actprm.data.formats.columns import Columns
 from torchrl_actprm.data.formats.registry import register_format
@@ -21,6 +21,7 @@ __all__ = [
     "LogReader",
     "Message",
     "Reply",
+    "ReplyLimits",
     "Thought",
     "ToolCall",
     "WorkedExample",

@@ -89,6 +89,31 @@ class Message:
         return not self.tool_calls and not (self.content or "").strip()
 
 
+@dataclass(frozen=True, kw_only=True)
+class ReplyLimits:
+    """What a request asks of its reply.
+
+    Args:
+        stop: the action ends before the first of these texts. They do not end a thought.
+        max_tokens: the most tokens to sample, for the thought and the action together.
+        tool_choice: whether the action may be a call, must not be one, or must be one.
+        tool: the tool that a required call is of. By default, any.
+
+    Examples:
+        >>> from torchrl_actprm.data import Conversation, Message, ReplyLimits
+        >>> Conversation((Message("user", "Hi."),), limits=ReplyLimits(stop=("!",))).limits.stop
+        ('!',)
+    """
+
+    stop: tuple[str, ...] = ()
+    max_tokens: int | None = None
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    tool: str | None = None
+
+
+NO_LIMITS = ReplyLimits()
+
+
 def _make_hashable(holder: "Conversation") -> None:
     """Take lists for tuples, and dicts for schemas."""
     if isinstance(holder.messages, list):
@@ -114,6 +139,7 @@ class Conversation:
             left to play.
         tools: one JSON schema a tool, as text. A dict becomes text.
         admissible: the actions that the env accepts now, where it can list them.
+        limits: on a generated reply, where the observation is a program's request.
 
     Examples:
         >>> from torchrl_actprm.data import Conversation, Message
@@ -126,6 +152,7 @@ class Conversation:
     _: KW_ONLY
     tools: tuple[str, ...] = ()
     admissible: tuple[Message, ...] = ()
+    limits: ReplyLimits = field(default=NO_LIMITS, repr=False)
 
     def __post_init__(self) -> None:
         _make_hashable(self)

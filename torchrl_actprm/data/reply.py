@@ -85,6 +85,8 @@ class Reply:
         temperature: at which the action was drawn.
         fault: why the policy has no action, such as a server's outage. A live env then gives the
             episode up, and nothing scores the turn.
+        capped: whether a length limit ended the action.
+        prompt_length: the tokens of the prompt, if the policy knows them.
         drawn_by: a checksum of the policy's weights, if it drew this reply from the state alone.
 
     Examples:
@@ -101,6 +103,8 @@ class Reply:
     chosen: bool = False
     temperature: float = 1.0
     fault: str | None = None
+    capped: bool = False
+    prompt_length: int = 0
     drawn_by: int | None = field(default=None, compare=False, repr=False)
 
     @property

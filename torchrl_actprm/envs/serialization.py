@@ -11,7 +11,7 @@ from tensordict import TensorDict, TensorDictBase, is_non_tensor
 from torch import Tensor
 
 from torchrl_actprm._tensordicts import get_objects, stack_objects
-from torchrl_actprm.data.conversation import Conversation, Message, ToolCall
+from torchrl_actprm.data.conversation import Conversation, Message, ReplyLimits, ToolCall
 from torchrl_actprm.data.reply import Candidates, Reply, Thought
 from torchrl_actprm.envs.snapshot import EpisodeSnapshot
 
@@ -21,6 +21,7 @@ _CLASSES: dict[str, Any] = {
     "Message": Message,
     "Place": EpisodeSnapshot,
     "Reply": Reply,
+    "ReplyLimits": ReplyLimits,
     "Thought": Thought,
     "ToolCall": ToolCall,
 }

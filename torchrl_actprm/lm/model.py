@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Self
+from typing import Any, Self
 
 import torch
 from peft import LoraConfig
@@ -139,7 +139,7 @@ class LanguageModel(LoadedModel):
         prompts: Sequence[Tokens],
         *,
         seeds: Sequence[int],
-        max_tokens: int,
+        max_tokens: int | Sequence[int],
         stop: Callable[[Sequence[int]], bool],
         sampling: Sampling | None = None,
         frozen: bool = False,
@@ -150,25 +150,27 @@ class LanguageModel(LoadedModel):
         Args:
             prompts: token ids.
             seeds: one a prompt. A sample depends on its own prompt and seed alone.
-            max_tokens: the most tokens to draw for one.
+            max_tokens: the most tokens to draw for one, or that number for each prompt.
             stop: given the tokens drawn so far, says whether to end there.
             sampling: the distribution to draw from.
             frozen: whether the base model draws.
             cache: which cache to use. Each keeps the sequences of its last call.
         """
-        check_range("max_tokens", max_tokens, 1)
+        limits = [max_tokens] * len(prompts) if isinstance(max_tokens, int) else max_tokens
+        check_range("max_tokens", min(limits, default=None), 1)
         if len(seeds) != len(prompts) or not all(prompts):
             raise ActPRMError("each prompt needs one seed and at least one token")
         if not prompts:
             return []
-        self._check_length(max(map(len, prompts)) + max_tokens)
+        self._check_length(max(len(p) + n for p, n in zip(prompts, limits, strict=True)))
         count = self.tokens["inference"]
         engine, drawn = self._pick(frozen=frozen), dict[int, Sample]()
-        rule = {"max_tokens": max_tokens, "stop": stop, "sampling": sampling or Sampling()}
-        for part in self.memory.cache_parts(prompts, [max_tokens] * len(prompts)):
+        rule: dict[str, Any] = {"stop": stop, "sampling": sampling or Sampling()}
+        for part in self.memory.cache_parts(prompts, limits):
             decoding = engine.decode([prompts[i] for i in part], count, cache)
+            rule["limits"] = [limits[i] for i in part]
             with self._precision(), fused.casting_once():
-                drawn |= zip(part, sample(decoding, [seeds[i] for i in part], **rule), strict=True)  # type: ignore[arg-type]
+                drawn |= zip(part, sample(decoding, [seeds[i] for i in part], **rule), strict=True)
         samples = [drawn[index] for index in range(len(prompts))]
         count.unshared += sum(map(len, prompts)) + sum(len(s.tokens) - 1 for s in samples)
         return samples

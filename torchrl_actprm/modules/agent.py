@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from torchrl_actprm.data.openai_messages import assistant_record, read_conversat
 from torchrl_actprm.data.reply import Reply
 from torchrl_actprm.lm.engine.logits import draw
 from torchrl_actprm.lm.model import LanguageModel
-from torchrl_actprm.modules import common
+from torchrl_actprm.modules import common, limits
 from torchrl_actprm.modules.actor import LoggedDistribution, ReplyActor, token_distribution
 from torchrl_actprm.modules.draws import Turn, choice_distribution, plan_draws, read_draws
 
@@ -90,22 +91,28 @@ class Agent(Renamable, TensorDictModuleBase):
     def _write(
         self, turns: dict[int, Turn], seeds: list[int], temperature: float
     ) -> dict[int, Reply]:
-        chat = self.lm.chat
-        samples = self.lm.generate(
-            [turn.prompt + turn.lead for turn in turns.values()],
-            seeds=[seeds[row] for row in turns],
-            max_tokens=chat.context.action_tokens,
-            stop=chat.ends_action,
-            sampling=chat.action_sampling(temperature),
-        )
-        return {
-            row: Reply(
-                chat.read_action(s.tokens, tools=turns[row].state.tools),
-                action_tokens=s.tokens,
-                action_log_probs=s.log_probs,
+        chat, replies = self.lm.chat, {}
+        for stop in dict.fromkeys(turn.state.limits.stop for turn in turns.values()):
+            alike = {row: turn for row, turn in turns.items() if turn.state.limits.stop == stop}
+            samples = self.lm.generate(
+                [turn.prompt + turn.lead + turn.forced for turn in alike.values()],
+                seeds=[seeds[row] for row in alike],
+                max_tokens=[
+                    limits.action_room(chat, turn.state, turn.thought, turn.forced)
+                    for turn in alike.values()
+                ],
+                stop=partial(limits.ends_action, chat, stop),
+                sampling=chat.action_sampling(temperature),
             )
-            for row, s in zip(turns, samples, strict=True)
-        }
+            for (row, turn), sample in zip(alike.items(), samples, strict=True):
+                replies[row] = Reply(
+                    limits.read_action(chat, turn.state, turn.forced + sample.tokens),
+                    action_tokens=sample.tokens,
+                    action_log_probs=sample.log_probs,
+                    capped=not sample.stopped,
+                    prompt_length=len(turn.prompt),
+                )
+        return replies
 
     def _replies(self, states: Mapping[int, Conversation], seeds: list[int]) -> dict[int, Reply]:
         temperature = (
@@ -119,8 +126,13 @@ class Agent(Renamable, TensorDictModuleBase):
             )
         if self.think:
             prompts = [turn.prompt for turn in turns.values()]
+            room = [limits.thought_room(self.lm.chat, turn.state) for turn in turns.values()]
             thoughts = common.think(
-                self.lm, prompts, [seeds[r] for r in turns], temperature=temperature
+                self.lm,
+                prompts,
+                [seeds[r] for r in turns],
+                temperature=temperature,
+                max_tokens=room,
             )
             for row, thought in zip(list(turns), thoughts, strict=True):
                 turns[row] = replace(turns[row], thought=thought, lead=thought.tokens)

@@ -79,13 +79,14 @@ def think(
     temperature: float,
     proposal: View = "state",
     frozen: bool = False,
+    max_tokens: Sequence[int] | None = None,
 ) -> list[Thought]:
-    """One thought a prompt."""
+    """One thought a prompt. ``max_tokens`` gives each its own limit, in place of the context's."""
     chat = lm.chat
     samples = lm.generate(
         [prompt + chat.opening for prompt in prompts],
         seeds=seeds,
-        max_tokens=chat.context.thought_tokens,
+        max_tokens=chat.context.thought_tokens if max_tokens is None else max_tokens,
         stop=chat.ends_thought,
         sampling=chat.thought_sampling(temperature),
         frozen=frozen,

@@ -18,17 +18,23 @@ from torchrl_actprm.lm.chat.encoding import Chat
 from torchrl_actprm.lm.engine.logits import entropy_of, log_distribution
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.lm.spans import Sampling, Scores, Span
+from torchrl_actprm.modules.limits import forced_tokens
 
 
 @dataclass(frozen=True)
 class Turn:
-    """A reply up to its action. ``options`` are the admissible actions, if it is to choose."""
+    """A reply up to its action.
+
+    ``options`` are the admissible actions, if it is to choose. ``forced`` is the start of a
+    generated action that must be a call.
+    """
 
     state: Conversation
     prompt: Tokens
     options: Sequence[Tokens]
     thought: Thought | None = None
     lead: Tokens = ()
+    forced: Tokens = ()
 
     @classmethod
     def open(cls, chat: Chat, state: Conversation, *, choose: bool) -> Self:
@@ -36,7 +42,7 @@ class Turn:
             raise ActPRMError("the env lists no admissible actions; use free decoding")
         options = [chat.action_tokens(action) for action in state.admissible] if choose else []
         prompt = chat.prompt(state, action_length=max(map(len, options), default=0))
-        return cls(state, prompt, options, lead=chat.no_thought)
+        return cls(state, prompt, options, lead=chat.no_thought, forced=forced_tokens(chat, state))
 
     def option_spans(self) -> list[Span]:
         return [Span(self.prompt, self.lead + o, start=len(self.lead)) for o in self.options]
@@ -104,7 +110,8 @@ def plan_draws(chat: Chat, state: Conversation, reply: Reply) -> ScoringPlan:
         )
     if reply.action_log_probs:
         sampling = chat.action_sampling(reply.temperature)
-        written.append(Span(turn.prompt + turn.lead, reply.action_tokens, sampling=sampling))
+        before = turn.prompt + turn.lead + turn.forced
+        written.append(Span(before, reply.action_tokens, sampling=sampling))
     return ScoringPlan(written=written)
 
 

@@ -1,6 +1,7 @@
 """A model behind an OpenAI-compatible server, as a policy."""
 
 import json
+import math
 from dataclasses import replace
 
 from tensordict import TensorDictBase
@@ -56,12 +57,27 @@ def _request(state: Conversation, thought_field: str, model: str) -> Record:
     return request
 
 
+def _limited(options: Record, state: Conversation) -> Record:
+    """The request's options, with what the observation asks of its reply."""
+    limits, options = state.limits, dict(options)
+    if limits.stop:
+        options["stop"] = list(limits.stop)
+    if limits.max_tokens is not None:
+        options["max_tokens"] = min(limits.max_tokens, options.get("max_tokens", math.inf))
+    if limits.tool is not None:
+        options["tool_choice"] = {"type": "function", "function": {"name": limits.tool}}
+    elif limits.tool_choice != "auto" and state.tools:
+        options["tool_choice"] = limits.tool_choice
+    return options
+
+
 class EndpointPolicy(Renamable, TensorDictModuleBase):
     """Acts as a served model does, with the key in ``OPENAI_API_KEY``. It cannot be trained.
 
     Reads ``observation``. Writes ``action``, and an ``action_log_prob`` of 0. The server is sent
     the whole conversation, with its own past thoughts. A request that fails, and a reply that is
-    empty or cut off, give a ``Reply`` with a ``fault``, which is never scored or logged.
+    empty or cut off, give a ``Reply`` with a ``fault``, which is never scored or logged. Only the
+    observation's own ``limits`` may cut a reply short.
 
     Args:
         url: where the API begins, such as ``http://localhost:8000/v1``.
@@ -105,18 +121,20 @@ class EndpointPolicy(Renamable, TensorDictModuleBase):
 
     def _act(self, job: tuple[Conversation, int]) -> Reply:
         state, seed = job
-        options = self._options | {"seed": seed % _SEEDS}
+        options = _limited(self._options, state) | {"seed": seed % _SEEDS}
         key = [options, request_of(state, "thought")]
-        record: Record = next((json.loads(answer.text) for answer in self._cache.read(key)), {})
+        cached = next(iter(self._cache.read(key)), Answer("{}", cut=False, tokens=0))
+        record: Record = json.loads(cached.text)
+        cut = cached.cut
         if read_message(record).is_blank:
             request = _request(state, self._thought_field, self._client.model)
             reply = self._client.request(**request, **options)[0]
-            if reply.cut:
+            if reply.cut and options.get("max_tokens", math.inf) != state.limits.max_tokens:
                 raise CutOffError(self._client.url)
-            record = reply.record
-            self._cache.write(key, [Answer(json.dumps(record), cut=False, tokens=0)])
+            record, cut = reply.record, reply.cut
+            self._cache.write(key, [Answer(json.dumps(record), cut=cut, tokens=0)])
         self._thought_field = next(filter(record.get, THOUGHT_FIELDS), self._thought_field)
-        return Reply(_action(record))
+        return Reply(_action(record), capped=cut)
 
     @renamable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -333,4 +333,8 @@ class Chat:
         The ``tools``' schemas give the arguments their types, where a call is not JSON.
         """
         body = tokens[:-1] if self.ends_action(tokens) else tokens
-        return self._template.read_action(self.decode(body).strip(), tools)
+        return self.parse_action(self.decode(body), tools=tools)
+
+    def parse_action(self, text: str, *, tools: Sequence[str] = ()) -> Message:
+        """The same, of an action's text without the end of the turn."""
+        return self._template.read_action(text.strip(), tools)

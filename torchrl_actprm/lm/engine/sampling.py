@@ -13,7 +13,7 @@ def sample(
     decoding: DecodeSteps,
     seeds: Sequence[int],
     *,
-    max_tokens: int,
+    limits: Sequence[int],
     stop: Callable[[Sequence[int]], bool],
     sampling: Sampling,
 ) -> list[Sample]:
@@ -31,7 +31,7 @@ def sample(
             tokens[index].append(token)
             log_probs[index].append(log_prob)
             stopped[index] = stop(tokens[index])
-        live = [i for i in live if not stopped[i] and len(tokens[i]) < max_tokens]
+        live = [i for i in live if not stopped[i] and len(tokens[i]) < limits[i]]
         if live:
             logits = decoding.send({index: tokens[index][-1] for index in live})
     return list(map(Sample, map(tuple, tokens), map(tuple, log_probs), stopped))
