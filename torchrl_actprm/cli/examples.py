@@ -53,9 +53,9 @@ def examples(
 ) -> None:
     """Pick varied steps from the logs and draft their thoughts, for you to edit."""
     reading.check_output(logs, out, overwrite=overwrite)
-    named = {"teacher": teacher} | (
-        {} if teacher_model is None else {"teacher_model": teacher_model}
-    )
+    named = {"teacher": teacher}
+    if teacher_model is not None:
+        named["teacher_model"] = teacher_model
     drafting = {"examples": like, "num_thoughts": _DRAFTS, "temperature": _TEMPERATURE}
     settings = RelabelSettings.from_some(drafting, **named)
     read_examples(like)

@@ -21,11 +21,11 @@ from torchrl_actprm.data.tasks import task_of
 if TYPE_CHECKING:
     from torchrl_actprm.lm import Chat
 
-_MEASURED = 500
-_SHOWN = 1500
-_LISTED = 20
+_EPISODES_MEASURED = 500
+_SHOWN = 1500  # Characters of a sample.
+_PROBLEMS_LISTED = 20
 _SUMMARY = """Format: {format}
-Episodes: {episodes}, WON
+Episodes: {episodes}, {won}
 Tasks: {tasks}
 Assistant turns: {assistant_turns}, of which {steps} are steps to train on
 Tool calls: {tool_calls}
@@ -60,10 +60,10 @@ def _sample(episode: Episode, chat: "Chat | None") -> dict[str, str]:
 
 
 def _report(record: dict[str, Any]) -> Iterator[str]:
-    won = "{successful} successful"
+    won = f"{record['successful']} successful"
     if record["successful"] is None:
         won = "success not recorded, so all count as successful"
-    yield _SUMMARY.replace("WON", won).format(**record)
+    yield _SUMMARY.format(won=won, **record)
     if record["tokens"] is None:
         yield "Tokens: pass --model to measure them"
     else:
@@ -112,15 +112,12 @@ def inspect(
     for episode in (reader := reading.open_logs(logs, how | {"skip_bad": True})):
         counts.update(_counts(episode, reader.succeeded(episode)))
         tasks.add(hash(task_of(episode)))
-        if chat is not None and len(lengths) < _MEASURED and episode.messages:
+        if chat is not None and len(lengths) < _EPISODES_MEASURED and episode.messages:
             lengths.append(chat.length(Conversation(episode.messages, tools=episode.tools)))
-        steps = (
-            []
-            if fit is None
-            else list(fit.unfit(episode, episode.step_indices, counts["episodes"]))
-        )
+        number = counts["episodes"]
+        steps = [] if fit is None else list(fit.unfit(episode, episode.step_indices, number))
         counts["unfit_steps"] += len(steps)
-        unfit += [step.problem for step in steps][: _LISTED - len(unfit)]
+        unfit += [step.problem for step in steps][: _PROBLEMS_LISTED - len(unfit)]
         if sample is None and episode.step_indices and not steps:
             sample = _sample(episode, chat)
     tokens = None

@@ -15,8 +15,8 @@ from torchrl_actprm.cli.flags import Given
 from torchrl_actprm.data import Columns, Episode, LogReader
 from torchrl_actprm.data.checkers import read_outcomes
 from torchrl_actprm.data.files import read_records
-from torchrl_actprm.data.formats.schemas import read_tools
 from torchrl_actprm.data.logs import warn_of
+from torchrl_actprm.data.parsing.tools import read_tools
 from torchrl_actprm.data.reply import View
 from torchrl_actprm.data.resumable import side_files
 from torchrl_actprm.data.values import Record, type_of
@@ -50,14 +50,12 @@ class LogFlags:
         str | None, "The log's format, such as openai or openai+tags, which turns guessing off."
     ] = None
     tools: Annotated[str | None, "A JSON file of tool schemas, for logs that have none."] = None
-    system: Annotated[str | None, "A text file with the system prompt, likewise."] = None
+    system: Annotated[str | None, "A file with a system prompt, for logs that have none."] = None
     outcomes: Annotated[str | None, "A checker's file of ids and outcomes, to join by id."] = None
     success_above: Annotated[
         float | None, "A reward above this is a success. By default, only one of 1 or more is."
     ] = None
-    episode_column: Annotated[str | None, "The column or dotted field with the episode's id."] = (
-        None
-    )
+    episode_column: Annotated[str | None, "The column or dotted field of the episode's id."] = None
     step_column: Annotated[str | None, "The one that orders its rows."] = None
     observation_column: Annotated[str | None, "The one with what the agent saw."] = None
     action_column: Annotated[str | None, "The one with what it did."] = None
@@ -70,9 +68,7 @@ class LogFlags:
     text_column: Annotated[str | None, "The one with what was said."] = None
     calls_column: Annotated[str | None, "The one with its tool calls."] = None
     agents: Annotated[str | None, "The speakers to learn from, separated by commas."] = None
-    action_tag: Annotated[str | None, "The tag around a reply's action. The rest is thought."] = (
-        None
-    )
+    action_tag: Annotated[str | None, "The tag around an action. The rest is its thought."] = None
     one_episode: Annotated[bool, "All the rows of a file are one episode."] = False
     day_first: Annotated[bool | None, "3/4/2026 is in April."] = None
     observation_follows: Annotated[
@@ -106,22 +102,15 @@ def tool_schemas(path: Path) -> list[Record]:
 
 
 def open_logs(logs: str, given: Given) -> LogReader:
-    own = ("skip_bad", "format", "tools", "system", "outcomes", "success_above")
-    columns = {key.removesuffix("_column"): v for key, v in given.items() if key not in own}
-    readers: dict[str, Any] = {
-        "tools": tool_schemas,
-        "system": system_prompt,
-        "outcomes": read_outcomes,
-    }
-    files = {name: read(given[name]) for name, read in readers.items() if name in given}
-    return LogReader(
-        logs,
-        skip_bad=given.get("skip_bad", False),
-        format=given.get("format"),
-        success_above=given.get("success_above"),
-        columns=Columns(**columns),
-        **files,
-    )
+    """A reader for the ``LogFlags`` that were given."""
+    files: Given = {"tools": tool_schemas, "system": system_prompt, "outcomes": read_outcomes}
+    options, columns = {}, {}
+    for flag, value in given.items():
+        if flag in ("skip_bad", "format", "success_above", *files):
+            options[flag] = files[flag](value) if flag in files else value
+        else:
+            columns[flag.removesuffix("_column")] = value
+    return LogReader(logs, columns=Columns(**columns), **options)
 
 
 def check_output(logs: str, out: Path, *, overwrite: bool) -> None:

@@ -16,11 +16,7 @@ from torchrl_actprm.evaluation.validation import live_rows, unseen_tasks_env
 from torchrl_actprm.lm import LanguageModel, Span
 from torchrl_actprm.modules import Agent
 from torchrl_actprm.runs.samples import episode_samples
-from torchrl_actprm.settings.common import (
-    EVAL_TEMPERATURE,
-    LiveValidation,
-    LogSettings,
-)
+from torchrl_actprm.settings.common import EVAL_TEMPERATURE, LiveValidation, LogSettings
 from torchrl_actprm.trainers import evaluate
 
 

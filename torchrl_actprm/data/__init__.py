@@ -3,9 +3,9 @@
 from torchrl_actprm.data.context import Context
 from torchrl_actprm.data.conversation import Conversation, Episode, Message, ReplyLimits, ToolCall
 from torchrl_actprm.data.formats.base import LogFormat
-from torchrl_actprm.data.formats.columns import Columns
 from torchrl_actprm.data.formats.registry import register_format
 from torchrl_actprm.data.logs import read_logs, write_logs
+from torchrl_actprm.data.parsing.columns import Columns
 from torchrl_actprm.data.reader import LogReader
 from torchrl_actprm.data.reply import Candidates, Reply, Thought
 from torchrl_actprm.data.splits import split_by_task, successful

@@ -1,11 +1,12 @@
 """Notes on whole episodes that were read as they stand, but may not be what the user wants."""
 
 import json
+from collections import deque
 
 from torchrl_actprm.data.conversation import Episode
-from torchrl_actprm.data.formats.columns import episode_names, id_text
-from torchrl_actprm.data.formats.findings import Findings
-from torchrl_actprm.data.formats.parts import PLACEHOLDER
+from torchrl_actprm.data.parsing.columns import episode_names, id_text
+from torchrl_actprm.data.parsing.findings import Findings
+from torchrl_actprm.data.parsing.parts import PLACEHOLDER
 
 _REMEMBERED = 1024
 _NO_SCHEMAS = (
@@ -22,12 +23,7 @@ class Audit:
     """Looks at the episodes of one pass, and remembers only the latest."""
 
     def __init__(self) -> None:
-        self._recent: dict[int, None] = {}
-
-    def _remember(self, key: int) -> None:
-        self._recent[key] = None
-        if len(self._recent) > _REMEMBERED:
-            del self._recent[next(iter(self._recent))]
+        self._recent = deque[int](maxlen=_REMEMBERED)
 
     def check(self, episode: Episode, found: Findings) -> None:
         if not episode.tools and any(message.tool_calls for message in episode.messages):
@@ -41,12 +37,12 @@ class Audit:
         hashes, so_far = [], 0
         for message in episode.messages:
             so_far = hash((so_far, message.content, message.tool_calls, message.trained))
-            hashes += [so_far] if message.role == "assistant" and message.trained else []
-        found.notes[_REPEATS] += any(each in self._recent for each in hashes[:-1])
-        for whole in hashes[-1:]:
-            self._remember(whole)
+            if message.role == "assistant" and message.trained:
+                hashes.append(so_far)
+        found.notes[_REPEATS] += not set(hashes[:-1]).isdisjoint(self._recent)
+        self._recent += hashes[-1:]
         fields = json.loads(episode.extra)
         for key in (key for key in episode_names(fields) if id_text(fields[key])):
             if (seen := hash((key, id_text(fields[key])))) in self._recent:
                 found.notes[f"episodes have the {key!r} of an earlier one, and stay apart"] += 1
-            self._remember(seen)
+            self._recent.append(seen)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from torchrl_actprm.data.conversation import Episode
-from torchrl_actprm.data.formats.columns import plain
+from torchrl_actprm.data.parsing.columns import snake_case
 from torchrl_actprm.data.values import dumps, embedded
 
 _KEY = re.compile(
@@ -24,7 +24,8 @@ _REMOVED = "[removed]"
 def _cleaned(value: Any) -> Any:
     if isinstance(value, dict):
         return {
-            k: _REMOVED if v and _KEY.fullmatch(plain(k)) else _cleaned(v) for k, v in value.items()
+            k: _REMOVED if v and _KEY.fullmatch(snake_case(k)) else _cleaned(v)
+            for k, v in value.items()
         }
     if isinstance(value, list):
         return list(map(_cleaned, value))

@@ -6,20 +6,27 @@ from typing import Any, TypeVar
 
 from torchrl_actprm._errors import ActPRMError, at
 from torchrl_actprm._files import PathLike
-from torchrl_actprm.data.sources import file_records
-from torchrl_actprm.data.values import expect
+from torchrl_actprm.data.sources import ColumnCount, file_records
+from torchrl_actprm.data.values import expect, first_of
 
 T = TypeVar("T")
 
 
-def read_records(path: PathLike, parse: Callable[[Any], T]) -> list[T]:
-    """``parse`` of each record in a JSONL file or a JSON list."""
+def read_records(
+    path: PathLike, parse: Callable[[Any], T], count_columns: ColumnCount | None = None
+) -> list[T]:
+    """``parse`` of each record in a JSONL file or a JSON list.
+
+    A table is accepted too if ``count_columns`` is given, which recognises its header.
+    """
     parsed = []
     with at(str(path)):
-        for where, value in file_records(Path(path)):
-            listed = isinstance(value, list)
-            for number, record in enumerate(value if listed else [value], 1):
-                with at(f"item {number}" if listed else where or "its record"):
+        for where, value in file_records(Path(path), count_columns):
+            if isinstance(value, tuple):  # The header.
+                continue
+            is_list = isinstance(value, list)
+            for number, record in enumerate(value if is_list else [value], 1):
+                with at(f"item {number}" if is_list else where or "its record"):
                     if isinstance(record, ActPRMError):
                         raise record
                     parsed.append(parse(record))
@@ -30,10 +37,7 @@ def read_records(path: PathLike, parse: Callable[[Any], T]) -> list[T]:
 
 def check_fields(record: dict[str, Any], fields: Mapping[str, type]) -> None:
     for path, kind in fields.items():
-        value: Any = record
-        for key in path.split("."):
-            value = value.get(key) if isinstance(value, dict) else None
-        expect(value, f"it is damaged: {path!r}", kind)
+        expect(first_of(record, path), f"it is damaged: {path!r}", kind)
 
 
 def read_versioned(

@@ -1,33 +1,35 @@
-"""A file's records sorted by format, and the episodes that are spread over several of them."""
+"""The format of each record of a file, and the episodes that are spread over several records."""
 
-from collections import Counter, deque
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError, at
 from torchrl_actprm.data.conversation import Episode
 from torchrl_actprm.data.formats.base import GroupedFormat, LogFile, LogFormat
-from torchrl_actprm.data.formats.episodes import ChatLog
-from torchrl_actprm.data.formats.layouts import holds_episode
+from torchrl_actprm.data.formats.chat import ChatLog
 from torchrl_actprm.data.formats.message_rows import MessageRows
 from torchrl_actprm.data.formats.registry import Format
 from torchrl_actprm.data.formats.tables import Table
+from torchrl_actprm.data.parsing.layouts import holds_episode
 from torchrl_actprm.data.sources import Placed
 
 _WRAPPERS = ("episodes", "data", "results", "rows")
 _SHARED = ("system", "tools")
 Key = tuple[str, str | int]  # A format's name, and an episode's.
-Sorted = tuple[str, LogFormat, Any]
+Detected = tuple[str, LogFormat, Any]  # A record's place, its format, and the record.
 
 
-class Sorter:
+class FormatDetector:
     """Finds the format of each record of one file, out of whatever list or wrapper holds it."""
 
     def __init__(self, formats: list[Format], file: LogFile) -> None:
         self._file, self._chat = file, ChatLog(file)
-        self._named = None if ChatLog in formats else formats[0].name
+        self._required = None if ChatLog in formats else formats[0].name
         self._formats = [format(self._file_for(format)) for format in formats]
+        self._by_keys: dict[tuple[str, ...], LogFormat] = {}
 
     def _file_for(self, format: Format) -> LogFile:
         options = self._file.options
@@ -35,13 +37,19 @@ class Sorter:
         return replace(self._file, options=replace(options, markup=markup))
 
     def _format_of(self, value: Any) -> LogFormat | None:
-        whole = self._named is None and holds_episode(value)
+        keys = tuple(value) if isinstance(value, dict) else ()
+        if keys in self._by_keys and self._by_keys[keys].matches(value):
+            return self._by_keys[keys]
+        whole = self._required is None and holds_episode(value)
         if whole and value.get("format_version") is not None:
             return self._chat  # A canonical record keeps fields of the format that it came from.
         tried = (each for each in self._formats if each.lists_messages or not whole)
-        return next((format for format in tried if format.matches(value)), None)
+        format = next((format for format in tried if format.matches(value)), None)
+        if keys and isinstance(format, GroupedFormat) and not format.repeats_history:
+            self._by_keys[keys] = format  # Rows are many, so the next such row tries this first.
+        return format
 
-    def sort(self, records: Placed) -> Iterator[Sorted]:
+    def detect(self, records: Placed) -> Iterator[Detected]:
         """A record that cannot be read comes as its error."""
         for where, value in records:
             place = f"{self._file.name}, {where}".removesuffix(", ")
@@ -52,7 +60,7 @@ class Sorter:
             else:
                 yield from self._unpacked(place, value, outermost=True)
 
-    def _unpacked(self, place: str, value: Any, *, outermost: bool) -> Iterator[Sorted]:
+    def _unpacked(self, place: str, value: Any, *, outermost: bool) -> Iterator[Detected]:
         if isinstance(value, ActPRMError | Episode):
             yield place, self._chat, value
             return
@@ -71,8 +79,8 @@ class Sorter:
                 yield from self._unpacked(where, each, outermost=False)
         elif wrapped is not None:
             yield from self._unpacked(place, wrapped, outermost=True)
-        elif self._named is not None:
-            yield place, self._chat, ActPRMError(f"it is not in the format {self._named!r}")
+        elif self._required is not None:
+            yield place, self._chat, ActPRMError(f"it is not in the format {self._required!r}")
         elif self._file.columns.role is not None and self._file.columns.messages is None:
             self._file.notes["records have no role or no text, and were left out"] += 1
         else:
@@ -103,23 +111,22 @@ def numbered(place: str, items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     return ((f"{place}, item {number}", each) for number, each in enumerate(items, 1))
 
 
-def count_records(files: Iterable[Iterator[Sorted]], *, spanning: bool) -> Counter[Key]:
+def count_records(files: Iterable[Iterator[Detected]], *, requests: bool) -> Counter[Key]:
     """Each episode's number of records, so that none is held beyond its last one.
 
-    After a record of no known episode, those that may lack it are not counted, and so are held.
-    The errors are left to the pass that reads the episodes, which meets and reports them.
+    Errors are left to the pass that reads the episodes. Any episode of rows may lack a row that
+    could not be read, so after an error there are no counts, and all are held to the file's end.
 
     Args:
-        files: the sorted records of each file.
-        spanning: whether to count the formats whose episodes may span files, or the others.
+        files: the records of each file.
+        requests: whether to count the formats that repeat the history, or the others.
     """
-    sizes, doubtful, failed = Counter[Key](), set[str](), False
+    sizes, failed = Counter[Key](), False
     for records in files:
         try:
             for _, format, value in records:
                 failed |= isinstance(value, ActPRMError)
-                if isinstance(format, GroupedFormat) and format.spans_files == spanning:
-                    doubtful |= {format.name} if format.needs_every_record else set()
+                if isinstance(format, GroupedFormat) and format.repeats_history == requests:
                     try:
                         if (part := format.piece(value)) is not None:
                             sizes[format.name, part[0]] += 1
@@ -127,7 +134,7 @@ def count_records(files: Iterable[Iterator[Sorted]], *, spanning: bool) -> Count
                         failed = True
         except ActPRMError:
             failed = True
-    return Counter({k: n for k, n in sizes.items() if k[0] not in doubtful}) if failed else sizes
+    return Counter() if failed and not requests else sizes
 
 
 @dataclass
@@ -140,45 +147,34 @@ class OpenEpisode:
     group: Any
 
     @property
-    def place(self) -> str:
-        return f"{self.start}, episode {self.name!r}" if self._is_named else self.start
-
-    @property
-    def _is_named(self) -> bool:
-        return isinstance(self.name, str) and bool(self.name)
+    def title(self) -> str:
+        """Empty for an episode that has only a number."""
+        return f"episode {self.name!r}" if isinstance(self.name, str) and self.name else ""
 
     def add(self, piece: Any) -> None:
         group, self.group = self.group, None
         if group is not None:
-            try:
-                if isinstance(piece, ActPRMError):
-                    raise piece
+            with at(self.title) if self.title else nullcontext():
                 group.add(piece)
-            except ActPRMError as error:
-                named = f"episode {self.name!r}: " if self._is_named else ""
-                raise ActPRMError(f"{named}{error}") from error
             self.group = group
 
 
 class OpenEpisodes:
-    """Episodes that come out in the order of their first records."""
+    """Episodes that come out in the order of their first records, once they have all of theirs."""
 
     def __init__(self, sizes: Counter[Key]) -> None:
-        self._left, self._open = sizes, dict[Key, OpenEpisode]()
-        self._order = deque[Key]()
+        self._left, self._open = sizes, OrderedDict[Key, OpenEpisode]()
 
-    def of(self, place: str, format: GroupedFormat, name: str | int) -> OpenEpisode:
-        """The episode to which a record is about to be added."""
+    def add(self, place: str, format: GroupedFormat, name: str | int, piece: Any) -> None:
         if (key := (format.name, name)) not in self._open:
             self._open[key] = OpenEpisode(place, format, name, format.group(name))
-            self._order.append(key)
         self._left[key] -= 1
-        return self._open[key]
+        self._open[key].add(piece)
 
     def complete(self) -> Iterator[OpenEpisode]:
-        while self._order and self._left[self._order[0]] == 0:
-            del self._left[self._order[0]]
-            yield self._open.pop(self._order.popleft())
+        while self._open and self._left[first := next(iter(self._open))] == 0:
+            del self._left[first]
+            yield self._open.pop(first)
 
     def rest(self) -> list[OpenEpisode]:
         return list(self._open.values())

@@ -8,7 +8,7 @@ from torchrl_actprm._errors import ActPRMWarning
 from torchrl_actprm._files import PathLike, check_writable, locked, recover, write_whole
 from torchrl_actprm.data.conversation import Episode
 from torchrl_actprm.data.formats.base import LogFormat
-from torchrl_actprm.data.formats.columns import Columns
+from torchrl_actprm.data.parsing.columns import Columns
 from torchrl_actprm.data.reader import LogReader
 from torchrl_actprm.data.reply import View
 from torchrl_actprm.data.traces import lines_of

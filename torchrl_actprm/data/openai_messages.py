@@ -6,11 +6,11 @@ from typing import Any
 
 from torchrl_actprm._errors import ActPRMError, at
 from torchrl_actprm.data.conversation import Conversation, Message
-from torchrl_actprm.data.formats.canonical import parse_message
-from torchrl_actprm.data.formats.findings import Findings
-from torchrl_actprm.data.formats.messages import translate
-from torchrl_actprm.data.formats.parts import PLACEHOLDER
-from torchrl_actprm.data.formats.schemas import read_tools
+from torchrl_actprm.data.formats.canonical import function_call, parse_message
+from torchrl_actprm.data.parsing.findings import Findings
+from torchrl_actprm.data.parsing.messages import translate
+from torchrl_actprm.data.parsing.parts import PLACEHOLDER
+from torchrl_actprm.data.parsing.tools import read_tools
 from torchrl_actprm.data.tool_calls import fallback_result
 from torchrl_actprm.data.values import Record, dumps
 
@@ -24,11 +24,8 @@ def read_conversation(
     for number, record in enumerate(messages, 1):
         with at(f"message {number}"):
             read += map(parse_message, translate(record, Findings()))
-            if (
-                read
-                and PLACEHOLDER.search(read[-1].content or "")
-                and not PLACEHOLDER.search(str(record))
-            ):
+            text = read[-1].content if read else None
+            if PLACEHOLDER.search(text or "") and not PLACEHOLDER.search(str(record)):
                 raise ActPRMError("an image or a file is not supported; the agent reads text")
     return Conversation(tuple(read), tools=tuple(map(dumps, read_tools(list(tools or ())))))
 
@@ -38,11 +35,7 @@ def assistant_record(
 ) -> Record:
     """An assistant's message. A call without an id gets one from its turn and place."""
     calls = [
-        {
-            "id": f"call_{turn}_{place}" if call.id is None else call.id,
-            "type": "function",
-            "function": {"name": call.name, "arguments": call.arguments},
-        }
+        {"id": f"call_{turn}_{place}"} | function_call(call)
         for place, call in enumerate(message.tool_calls)
     ]
     record: Record = {"role": "assistant", "content": message.content or (None if calls else "")}

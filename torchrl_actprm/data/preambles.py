@@ -10,49 +10,49 @@ from dataclasses import replace
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.conversation import PREAMBLE, Episode, Message, is_preamble
-from torchrl_actprm.data.formats.findings import Findings
+from torchrl_actprm.data.parsing.findings import Findings
 from torchrl_actprm.data.values import dumps
 
 Read = tuple[Episode, Findings]
-_Said = tuple[tuple[str, str | None, str | None, bool], ...]
-_HELD = 64
+_Transcript = tuple[tuple[str, str | None, str | None, bool], ...]
+_Preambles = dict[_Transcript, _Transcript]  # By the opening of the episodes that have them.
+_MOST_HELD = 64
 
 
-def _said(messages: Iterable[Message]) -> _Said:
+def _transcript(messages: Iterable[Message]) -> _Transcript:
     return tuple((m.role, m.content, m.thought, m.trained) for m in messages)
 
 
-def _opening(episode: Episode) -> _Said:
+def _opening(episode: Episode) -> _Transcript:
     """The messages up to the first reply to a user, if that is plain and a user speaks next."""
     messages = episode.messages
     for index, message in enumerate(messages[1:-1], 1):
         if message.tool_calls or is_preamble(messages[index - 1]):
             break
         if message.role == "assistant" and messages[index - 1].role == "user":
-            return _said(messages[: index + 1]) if messages[index + 1].role == "user" else ()
+            return _transcript(messages[: index + 1]) if messages[index + 1].role == "user" else ()
     return ()
 
 
-def _shared(episodes: list[Episode], *, masked: bool) -> _Said:
+def _shared_start(episodes: list[Episode], *, masked: bool) -> _Transcript:
     """What the episodes have in common, if it ends where their users ask different things."""
     if len({episode.task_id for episode in episodes}) == 1 and episodes[0].task_id is not None:
         return ()
     for index, messages in enumerate(zip(*(e.messages for e in episodes), strict=False)):
-        if len(set(_said(messages))) > 1:
+        if len(set(_transcript(messages))) > 1:
             asks = all(message.role == "user" for message in messages)
-            return _said(episodes[0].messages[:index]) if asks else ()
-        if messages[0].tool_calls or (
-            masked and messages[0].role == "assistant" and messages[0].trained
-        ):
+            return _transcript(episodes[0].messages[:index]) if asks else ()
+        common = messages[0]
+        if common.tool_calls or (masked and common.role == "assistant" and common.trained):
             break
     return ()
 
 
-def _marked(read: Read, known: dict[_Said, _Said]) -> Read:
+def _mark_preamble(read: Read, known: _Preambles) -> Read:
     episode, found = read
     preamble = known.get(_opening(episode), ()) if known else ()
     head, rest = episode.messages[: len(preamble)], episode.messages[len(preamble) :]
-    if not preamble or _said(head) != preamble or not rest:
+    if not preamble or _transcript(head) != preamble or not rest:
         return read
     found.rewrites["episodes open with a shared preamble, and their task follows it"] += 1
     marked = (
@@ -62,27 +62,31 @@ def _marked(read: Read, known: dict[_Said, _Said]) -> Read:
     return replace(episode, messages=(*marked, *rest)), found
 
 
-def _learn(held: list[Read], known: dict[_Said, _Said], *, all_alike: bool) -> None:
-    groups: dict[_Said, list[Episode]] = {}
+def _find_preambles(held: list[Read], known: _Preambles, *, all_alike: bool) -> None:
+    groups: dict[_Transcript, list[Episode]] = {}
     for episode, _ in held:
         groups.setdefault(_opening(episode), []).append(episode)
     for opening, episodes in groups.items():
         masked = bool(opening) and not opening[-1][-1]
-        is_new = opening and opening not in known and len(known) < _HELD
-        if (masked or all_alike) and is_new and (preamble := _shared(episodes, masked=masked)):
+        is_new = opening and opening not in known and len(known) < _MOST_HELD
+        if (
+            (masked or all_alike)
+            and is_new
+            and (preamble := _shared_start(episodes, masked=masked))
+        ):
             known[opening] = preamble
 
 
 def with_preambles(reads: Iterable[Read]) -> Iterator[Read]:
     """A preamble's replies are masked, or else every episode from the log's start has it."""
-    known: dict[_Said, _Said] = {}
+    known: _Preambles = {}
     held: list[Read] = []
-    first: _Said | None = None
+    first: _Transcript | None = None
     all_alike = True
 
     def release() -> Iterator[Read]:
-        _learn(held, known, all_alike=all_alike)
-        yield from (_marked(read, known) for read in held)
+        _find_preambles(held, known, all_alike=all_alike)
+        yield from (_mark_preamble(read, known) for read in held)
         held.clear()
 
     try:
@@ -93,7 +97,7 @@ def with_preambles(reads: Iterable[Read]) -> Iterator[Read]:
             all_alike &= bool(opening) and opening == first and unnamed
             held.append((episode, found))
             undecided = (oldest := _opening(held[0][0])) and oldest not in known
-            if not (undecided and (all_alike or not oldest[-1][-1])) or len(held) == _HELD:
+            if not (undecided and (all_alike or not oldest[-1][-1])) or len(held) == _MOST_HELD:
                 yield from release()
                 all_alike = False
     except ActPRMError:

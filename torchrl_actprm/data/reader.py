@@ -10,31 +10,24 @@ from itertools import islice
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError, printable
-from torchrl_actprm.data import sources
+from torchrl_actprm.data import grouping, sources
+from torchrl_actprm.data.advice import advice
 from torchrl_actprm.data.audit import Audit
 from torchrl_actprm.data.conversation import Episode, Message
 from torchrl_actprm.data.formats import registry
-from torchrl_actprm.data.formats.advice import advice
 from torchrl_actprm.data.formats.base import GroupedFormat, LogFile, LogFormat
-from torchrl_actprm.data.formats.columns import COLUMNS, Columns, find, id_text
-from torchrl_actprm.data.formats.episodes import ChatLog, parse_record
-from torchrl_actprm.data.formats.findings import Findings, Options
-from torchrl_actprm.data.formats.folding import Survey, ThreadFinder
+from torchrl_actprm.data.formats.chat import ChatLog, parse_record
 from torchrl_actprm.data.formats.message_rows import MessageRows
-from torchrl_actprm.data.formats.ordering import RowOrder
-from torchrl_actprm.data.formats.outcomes import reward_of, succeeded, with_reward
-from torchrl_actprm.data.formats.schemas import read_tools
-from torchrl_actprm.data.formats.speakers import speaks
 from torchrl_actprm.data.formats.steps import StepRows, Steps
 from torchrl_actprm.data.formats.tables import required_columns
-from torchrl_actprm.data.grouping import (
-    OpenEpisode,
-    OpenEpisodes,
-    Sorted,
-    Sorter,
-    count_records,
-    numbered,
-)
+from torchrl_actprm.data.grouping import Detected, OpenEpisode, OpenEpisodes
+from torchrl_actprm.data.parsing.columns import COLUMNS, Columns, find, id_text, message_paths
+from torchrl_actprm.data.parsing.findings import Findings, Options
+from torchrl_actprm.data.parsing.folding import Survey, ThreadFinder
+from torchrl_actprm.data.parsing.ordering import RowOrder
+from torchrl_actprm.data.parsing.outcomes import reward_of, succeeded, with_reward
+from torchrl_actprm.data.parsing.speakers import speaks
+from torchrl_actprm.data.parsing.tools import read_tools
 from torchrl_actprm.data.preambles import Read, with_preambles
 from torchrl_actprm.data.values import as_json, dumps, expect, without
 
@@ -87,18 +80,17 @@ class LogReader:
     ) -> None:
         self._source, self._skip_bad, self._above = source, skip_bad, success_above
         self._columns = Columns() if columns is None else columns
-        self._system = expect(
-            as_json(system, drop_nulls=False), "the system prompt", str, type(None)
-        )
+        prompt = as_json(system, drop_nulls=False)
+        self._system = expect(prompt, "the system prompt", str, type(None))
         results = as_json({id_text(k): v for k, v in (outcomes or {}).items()}, drop_nulls=False)
         self._outcomes = {name: reward_of(value, name) for name, value in results.items()}
-        listed = tools if isinstance(tools, dict | str) else list(tools)
-        schemas = tuple(read_tools(as_json(listed, drop_nulls=False)))
+        tools = tools if isinstance(tools, dict | str) else list(tools)
+        schemas = tuple(read_tools(as_json(tools, drop_nulls=False)))
         options = Options(tools=schemas, columns=self._columns)
         self._formats, self._options = registry.choose(format, options)
-        self._start()
+        self._reset_counts()
 
-    def _start(self) -> None:
+    def _reset_counts(self) -> None:
         self.formats, self.notes, self.rewrites = Counter[str](), Counter[str](), Counter[str]()
         self.skipped, self.problems, self.unfinished = 0, list[str](), list[str]()
 
@@ -106,24 +98,27 @@ class LogReader:
     def _guard(
         self, place: str, *, whole_file: bool = False, advise: Callable[[], str] = str
     ) -> Iterator[None]:
+        """Give an error its place, and then raise it or, with ``skip_bad``, count it."""
         try:
             yield
-        except _Placed:
+        except _LocatedError:
             raise
         except ActPRMError as error:
             # A log that fails at once may just have other names for its fields.
             more = "" if self.formats or self.skipped else advise()
             problem = printable("; ".join(filter(None, (f"{place}: {error}", more))))
             if not self._skip_bad:
-                raise _Placed(problem) from error
+                raise _LocatedError(problem) from error
             self.skipped += 1
-            self.problems += [problem][: _PROBLEMS_KEPT - len(self.problems)]
-            self.unfinished += [problem] if whole_file else []
+            if len(self.problems) < _PROBLEMS_KEPT:
+                self.problems.append(problem)
+            if whole_file:
+                self.unfinished.append(problem)
 
     def __iter__(self) -> Iterator[Episode]:
-        self._start()
+        self._reset_counts()
         audit, judged = Audit(), 0
-        for episode, found in with_preambles(self._reads()):
+        for episode, found in with_preambles(self._read_source()):
             audit.check(episode, found)
             self.formats[found.format] += 1
             self.notes.update(+found.notes)
@@ -151,15 +146,11 @@ class LogReader:
     def check_names(self) -> None:
         """Refuse a column, a tag or a checker's ids that none of the records read so far has."""
         columns, used = self._columns, self._options.used
-        paths = [path.strip() for path in (columns.messages or "").split(",") if path]
-        absent: list[tuple[str | None, str]] = [
-            (path, "messages-column") for path in paths if path not in used
-        ]
-        absent += [(getattr(columns, r), f"{r}-column") for r in COLUMNS if r not in used]
-        absent += [] if "action_tag" in used else [(columns.action_tag, "action-tag")]
-        if names := [
-            f"{name!r}, which --{flag} names" for name, flag in absent if name is not None
-        ]:
+        flags = {role: f"{role}-column" for role in COLUMNS} | {"action_tag": "action-tag"}
+        absent = [(path, "messages-column") for path in message_paths(columns) if path not in used]
+        absent += [(getattr(columns, role), flags[role]) for role in flags if role not in used]
+        names = [f"{name!r}, which --{flag} names" for name, flag in absent if name is not None]
+        if names:
             raise ActPRMError(f"no record of the logs has {', or '.join(names)}")
         if self._outcomes and "outcomes" not in used:
             first = next(iter(self._outcomes))
@@ -167,16 +158,16 @@ class LogReader:
 
     def _count_columns(self, header: list[str]) -> int:
         """How many of the columns that a log needs are in a table's header."""
-        lists = (self._columns.messages or "messages,conversations").split(",")
+        lists = message_paths(self._columns) or ["messages", "conversations"]
         has_list = len(header) > 1 and any(find(header, name, ()) for name in lists)
         is_chat = has_list or speaks(header, self._columns)
         return max(required_columns(header, self._columns), 2 if is_chat else 0)
 
-    def _reads(self) -> Iterator[Read]:
+    def _read_source(self) -> Iterator[Read]:
         self._steps: dict[str, OpenEpisode] = {}  # A data set's shards may divide an episode.
-        self._finished, self._earlier = set[str](), set[int]()
+        self._finished, self._earlier_names = set[str](), set[int]()
         self._threads = ThreadFinder(Survey())
-        self._open: dict[bool, OpenEpisodes] = {}  # By whether they may span files.
+        self._open: dict[bool, OpenEpisodes] = {}  # By their format's ``repeats_history``.
         for name, read in sources.parts(self._source, self._count_columns):
             if read is None:
                 self.notes["files in the folder have no log's suffix, and were not read"] += 1
@@ -184,28 +175,27 @@ class LogReader:
             self._open.pop(False, None)
             self._order = RowOrder(self._columns.day_first)
             with self._guard(name, whole_file=True):
-                yield from self._file(name, read)
-        yield from self._close(self._steps.values())
-        yield from self._close(self._open[True].rest() if True in self._open else ())
+                yield from self._read_file(name, read)
+        yield from self._assemble(self._steps.values())
+        yield from self._assemble(self._open[True].rest() if True in self._open else ())
 
-    def _sorted(self, name: str, read: Records, threads: ThreadFinder) -> Iterator[Sorted]:
+    def _detected(self, name: str, read: Records, threads: ThreadFinder) -> Iterator[Detected]:
         """A file's records. Only the pass that reads the episodes takes notes."""
         notes = self.notes if threads is self._threads else Counter[str]()
-        return Sorter(
-            self._formats, LogFile(name, self._options, threads, self._order, notes)
-        ).sort(read())
+        file = LogFile(name, self._options, threads, self._order, notes)
+        return grouping.FormatDetector(self._formats, file).detect(read())
 
-    def _counted(self, name: str, read: Records, *, spanning: bool) -> OpenEpisodes:
-        """Nothing is counted if the source can be read only once."""
+    def _count_episodes(self, name: str, read: Records, *, requests: bool) -> OpenEpisodes:
+        """A first pass over the file or, for requests, all files, if they can be read twice."""
         if not isinstance(self._source, sources.PathTypes | Sized):
             return OpenEpisodes(Counter())
         survey = self._threads.survey
         for _ in range(2):  # A span may have been counted before it was known to be a wrapper.
             survey.first_thread, survey.branched, threads = {}, set(), ThreadFinder(survey)
-            parts = sources.parts(self._source, self._count_columns) if spanning else [(name, read)]
-            files = (self._sorted(name, read, threads) for name, read in parts if read)
-            sizes = count_records(files, spanning=spanning)
-            if not (spanning and survey.calls & survey.parents):
+            parts = sources.parts(self._source, self._count_columns) if requests else [(name, read)]
+            files = (self._detected(name, read, threads) for name, read in parts if read)
+            sizes = grouping.count_records(files, requests=requests)
+            if not (requests and survey.calls & survey.parents):
                 break
         return OpenEpisodes(sizes)
 
@@ -215,13 +205,13 @@ class LogReader:
         records = [value]
         if isinstance(self._source, sources.PathTypes | Sized):
             with suppress(ActPRMError):  # The reading itself reports what else is wrong.
-                first = islice(self._sorted(name, read, ThreadFinder(Survey())), 50)
+                first = islice(self._detected(name, read, ThreadFinder(Survey())), 50)
                 records = [record for _, _, record in first]
         return advice(value, records)
 
-    def _file(self, name: str, read: Records) -> Iterator[Read]:
+    def _read_file(self, name: str, read: Records) -> Iterator[Read]:
         strays, names = 0, set[int]()
-        for place, format, value in self._sorted(name, read, self._threads):
+        for place, format, value in self._detected(name, read, self._threads):
             part, before = None, self.skipped
             advise = partial(self._advice, name, read, format, value)
             with self._guard(place, advise=advise):
@@ -230,35 +220,36 @@ class LogReader:
                 if isinstance(format, StepRows):
                     yield from self._add_step(place, format, value)
                 elif isinstance(format, GroupedFormat):
-                    if (spanning := format.spans_files) not in self._open:
-                        self._open[spanning] = self._counted(name, read, spanning=spanning)
+                    if (requests := format.repeats_history) not in self._open:
+                        self._open[requests] = self._count_episodes(name, read, requests=requests)
                     part = format.piece(value)
                 else:
-                    yield from self._whole(place, format, value, advise)
+                    yield from self._read_record(place, format, value, advise)
             strays += self.skipped - before
             if part is not None and isinstance(format, GroupedFormat):
                 with self._guard(place, advise=advise):
-                    self._open[spanning].of(place, format, part[0]).add(part[1])
+                    self._open[requests].add(place, format, *part)
                 if part[0] and isinstance(part[0], str):
                     names.add(hash((format.name, part[0])))
-                yield from self._close(self._open[spanning].complete())
+                yield from self._assemble(self._open[requests].complete())
         rest = self._open[False].rest() if False in self._open else []
         if strays and rest:
             raise ActPRMError("any of its episodes may lack a skipped step, so mend it first")
-        yield from self._close(rest)
-        again = len(self._earlier & names)
+        yield from self._assemble(rest)
+        again = len(self._earlier_names & names)
         self.notes["episodes have a name from an earlier file, and stay apart"] += again
-        self._earlier |= names
+        self._earlier_names |= names
 
-    def _whole(
+    def _read_record(
         self, place: str, format: LogFormat, value: Any, advise: Callable[[], str]
     ) -> Iterator[Read]:
         records = list(format.episodes(value))
-        for where, record in numbered(place, records) if len(records) != 1 else [(place, *records)]:
+        placed = [(place, *records)] if len(records) == 1 else grouping.numbered(place, records)
+        for where, record in placed:
             with self._guard(where, advise=advise):
                 found = Findings(format.file.options)
                 found.format = "canonical" if isinstance(record, Episode) else found.format
-                yield self._read(record, format, found)
+                yield self._finish(record, format, found)
 
     def _add_step(self, place: str, format: StepRows, row: Any) -> Iterator[Read]:
         name, row = format.piece(row)
@@ -268,16 +259,16 @@ class LogReader:
         episode.add(row)
         if isinstance(episode.group, Steps) and episode.group.complete:
             self._finished.add(name)
-            yield from self._close([self._steps.pop(name)])
+            yield from self._assemble([self._steps.pop(name)])
 
-    def _close(self, episodes: Iterable[OpenEpisode]) -> Iterator[Read]:
+    def _assemble(self, episodes: Iterable[OpenEpisode]) -> Iterator[Read]:
         for episode in episodes:
-            with self._guard(episode.place):
+            with self._guard(f"{episode.start}, {episode.title}".removesuffix(", ")):
                 found = Findings(episode.format.file.options)
                 if episode.group and (record := episode.group.record(found)) is not None:
-                    yield self._read(record, episode.format, found)
+                    yield self._finish(record, episode.format, found)
 
-    def _read(self, record: Any, format: LogFormat, found: Findings) -> Read:
+    def _finish(self, record: Any, format: LogFormat, found: Findings) -> Read:
         """The record's episode, with the tools, system prompt and outcome that the user gave."""
         episode = record if isinstance(record, Episode) else parse_record(record, found)
         found.format = format.name if format.label is None else format.label or found.format
@@ -288,9 +279,8 @@ class LogReader:
         if self._system is not None and episode.has_system_prompt:
             found.notes["episodes have a system prompt of their own, and keep it"] += 1
         elif self._system is not None:
-            episode = replace(
-                episode, messages=(Message("system", self._system), *episode.messages)
-            )
+            system = Message("system", self._system)
+            episode = replace(episode, messages=(system, *episode.messages))
         if self._outcomes:
             fields = json.loads(episode.extra)
             ids = map(id_text, (episode.id, *found.names, episode.task_id))
@@ -321,5 +311,5 @@ class LogReader:
         return notes + self.losses()
 
 
-class _Placed(ActPRMError):
+class _LocatedError(ActPRMError):
     """An error that names its place already."""

@@ -23,8 +23,8 @@ from typing import IO, Any
 from torchrl_actprm._errors import ActPRMError, at, require
 from torchrl_actprm.data.conversation import Episode
 from torchrl_actprm.data.formats.openhands import is_event
-from torchrl_actprm.data.formats.react import is_episode
-from torchrl_actprm.data.values import MOST_CHARACTERS, TOO_LARGE, Ragged, as_json, decode, listed
+from torchrl_actprm.data.parsing.react import is_episode
+from torchrl_actprm.data.values import MOST_CHARACTERS, TOO_LARGE, Ragged, as_json, as_list, decode
 
 Placed = Iterator[tuple[str, Any]]
 Parts = Iterator[tuple[str, Callable[[], Placed] | None]]
@@ -248,7 +248,7 @@ def _as_one(events: Placed) -> Placed:
 def _event_records(files: list[Path]) -> Placed:
     for file in files:
         with at(file.name):
-            yield from ((file.name, e) for _, value in file_records(file) for e in listed(value))
+            yield from ((file.name, e) for _, value in file_records(file) for e in as_list(value))
 
 
 def _object_records(source: Any) -> Placed:

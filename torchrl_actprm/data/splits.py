@@ -7,7 +7,7 @@ from statistics import median
 from torchrl_actprm._errors import ActPRMError, check_range
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm.data.conversation import Episode
-from torchrl_actprm.data.formats.outcomes import succeeded
+from torchrl_actprm.data.parsing.outcomes import succeeded
 from torchrl_actprm.data.tasks import task_names
 
 _LARGEST_GROWTH = 0.3  # The share of the tasks up to which a split grows to hold enough steps.

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from torchrl_actprm._errors import ActPRMWarning, check_choice
 from torchrl_actprm.data import tool_calls
-from torchrl_actprm.data.conversation import Episode, Message
+from torchrl_actprm.data.conversation import Episode, Message, ToolCall
 from torchrl_actprm.data.credentials import without_credentials
 from torchrl_actprm.data.formats.canonical import episode_record
 from torchrl_actprm.data.hindsight import with_hindsight
@@ -32,25 +32,20 @@ def _escape(text: str) -> str:
     return _CONTROL.sub(rf"\g<0>{BREAK}", text)
 
 
+def _call_text(call: ToolCall) -> str:
+    escaped = replace(call, arguments=_escape(dumps(tool_calls.arguments_of(call))))
+    return tool_calls.fallback_call(_escape(call.name), tool_calls.arguments_of(escaped))
+
+
 def _content(message: Message) -> str:
     text = _escape(message.content or "")
     if message.role == "tool":
         return tool_calls.fallback_result(text)
     if message.tool_calls:
-        calls = (
-            replace(c, name=_escape(c.name), arguments=_escape(_json(c)))
-            for c in message.tool_calls
-        )
-        text = "\n".join(
-            tool_calls.fallback_call(c.name, tool_calls.arguments_of(c)) for c in calls
-        )
+        text = "\n".join(map(_call_text, message.tool_calls))
     if message.role != "assistant" or (thought := message.logged_thought) is None:
         return text
     return THOUGHT_OPENING + one_line(_escape(thought)) + THOUGHT_CLOSING + text
-
-
-def _json(call: tool_calls.ToolCall) -> str:
-    return dumps(tool_calls.arguments_of(call))
 
 
 def inline_messages(episode: Episode) -> list[Record]:

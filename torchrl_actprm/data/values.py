@@ -27,16 +27,14 @@ _JSON_TYPES = {
     bool: "true or false",
     type(None): "null",
 }
+_DECODER = json.JSONDecoder()
+dumps = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class Ragged(dict[str, str]):
     """A table's row that has too many cells, or too few."""
 
     cause: str
-
-
-def dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def expect(value: Any, what: str, *types: type) -> Any:
@@ -55,14 +53,14 @@ def take(record: Record, key: str, *types: type) -> Any:
         if not value.is_integer():
             raise ActPRMError(f"{key!r} should be a whole number, but is {value}")
         value = int(value)  # Data frames write 7 as 7.0 once a column has a gap.
-    return expect(value, repr(key), *types, type(None))
+    return None if value is None else expect(value, repr(key), *types)
 
 
-def folded(record: Any, what: str, known: Collection[str]) -> Record:
+def lower_keys(record: Any, what: str, known: Collection[str]) -> Record:
     """A copy of an object, with these keys in lower case however they were written."""
     result: Record = {}
     for key, value in expect(record, what, dict).items():
-        name = plain if (plain := key.strip().lower()) in known else key
+        name = lower if (lower := key.strip().lower()) in known else key
         if name in result:
             raise ActPRMError(f"{what} has {name!r} twice, in different letter case")
         result[name] = value
@@ -90,7 +88,7 @@ def check_size(value: Any) -> None:
 def decode(text: str, start: int = 0) -> tuple[Any, int]:
     """The JSON value at ``start``, and its end. Only malformed JSON raises ``JSONDecodeError``."""
     try:
-        return json.JSONDecoder().raw_decode(text, start)
+        return _DECODER.raw_decode(text, start)
     except RecursionError as error:
         raise ActPRMError(_TOO_DEEP) from error
     except json.JSONDecodeError:
@@ -107,7 +105,8 @@ def embedded(value: Any) -> Any:
         found, end = decode(text)
     except json.JSONDecodeError:
         return value
-    check_size(found)
+    if len(text) > DEEPEST:  # Shorter text can be neither too deep nor too large.
+        check_size(found)
     return found if end == len(text) else value
 
 
@@ -134,7 +133,7 @@ def as_json(value: Any, *, drop_nulls: bool, depth: int = 0) -> Any:
 def get(record: Any, key: str, *types: type) -> Any:
     """An optional field of an object, which has one of these JSON types, or ``None``."""
     value = expect(record, f"what holds {key!r}", dict).get(key)
-    return expect(value, repr(key), *types, type(None))
+    return None if value is None else expect(value, repr(key), *types)
 
 
 def objects(record: Any, key: str) -> list[Record]:
@@ -161,7 +160,7 @@ def first_of(record: Any, *paths: str) -> Any:
     return None
 
 
-def listed(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     """A list as it is, nothing for ``None``, and any other value as the only item."""
     return value if isinstance(value, list) else [] if value is None else [value]
 
@@ -174,12 +173,12 @@ def as_rows(value: Any) -> Any:
     return [dict(zip(value, row, strict=True)) for row in zip_longest(*lists)]
 
 
-def nested(record: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def walk_fields(record: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The path and value of each field of an object, and of the objects in it, to four levels."""
     fields = record.items() if isinstance(record, dict) and prefix.count(".") < 4 else ()
     yield from ((prefix + key, value) for key, value in fields)
     for key, value in fields:
-        yield from nested(embedded(value), f"{prefix}{key}.")
+        yield from walk_fields(embedded(value), f"{prefix}{key}.")
 
 
 def without(record: Record, *keys: str) -> Record:

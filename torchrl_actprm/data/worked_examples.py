@@ -9,7 +9,7 @@ from torchrl_actprm._files import PathLike
 from torchrl_actprm.data.conversation import Message
 from torchrl_actprm.data.files import read_records
 from torchrl_actprm.data.formats.canonical import parse_message
-from torchrl_actprm.data.values import expect, folded
+from torchrl_actprm.data.values import expect, lower_keys
 
 BUILT_IN = ("generic", "babyai", "babyai-local", "babyai-goto", "lookup")
 
@@ -36,7 +36,7 @@ class WorkedExample:
 
 
 def _parse(record: Any) -> WorkedExample:
-    record = folded(record, "an example", ("observation", "thought", "action"))
+    record = lower_keys(record, "an example", ("observation", "thought", "action"))
     action = expect(record.get("action"), "'action'", str, dict)
     body = {"content": action} if isinstance(action, str) else {"tool_calls": [action]}
     example = WorkedExample(

@@ -23,12 +23,7 @@ from torchrl_actprm.modules import (
 from torchrl_actprm.relabeling.parts import Unscored, make_proposer, make_quoter, make_reward
 from torchrl_actprm.relabeling.relabeller import Relabeller
 from torchrl_actprm.runs.resume import digest
-from torchrl_actprm.settings.relabel import (
-    LocalTeacher,
-    Quotes,
-    RelabelSettings,
-    ServedTeacher,
-)
+from torchrl_actprm.settings.relabel import LocalTeacher, Quotes, RelabelSettings, ServedTeacher
 
 Episodes = Callable[[], Iterable[Episode]]
 _DECIDING = (

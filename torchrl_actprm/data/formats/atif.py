@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchrl_actprm.data.formats.base import LogFormat
-from torchrl_actprm.data.formats.parts import call_record, result_record, text_of
+from torchrl_actprm.data.parsing.parts import call_record, result_record, text_of
 from torchrl_actprm.data.values import Record, first_of, get, objects, type_of, without
 
 

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from torchrl_actprm.data.formats.columns import Columns
-from torchrl_actprm.data.formats.findings import Findings, Options
-from torchrl_actprm.data.formats.folding import ThreadFinder
-from torchrl_actprm.data.formats.ordering import RowOrder
+from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm.data.parsing.columns import Columns
+from torchrl_actprm.data.parsing.findings import Findings, Options
+from torchrl_actprm.data.parsing.folding import ThreadFinder
+from torchrl_actprm.data.parsing.ordering import RowOrder
+from torchrl_actprm.data.values import Ragged
 
 
 @dataclass(frozen=True)
@@ -88,42 +90,50 @@ class LogFormat(ABC):
         self.file.notes[text] += count
 
 
-class Group:
-    """The records of one episode."""
-
-    def __init__(self, format: "GroupedFormat", name: Any) -> None:
-        self._format, self._name, self._pieces = format, name, list[Any]()
-
-    def add(self, piece: Any) -> None:
-        self._pieces.append(piece)
-
-    def record(self, found: Findings) -> Any:
-        return self._format.assemble(self._name, self._pieces, found)
-
-
 class GroupedFormat(LogFormat):
-    """A format whose episodes are spread over several records."""
+    """A format whose episodes are spread over several records.
 
-    # Whether an episode is wrong without any one of its records.
-    needs_every_record: ClassVar[bool] = True
-    # Whether they may lie in several files.
-    spans_files: ClassVar[bool] = False
+    The reader adds each record's piece to its episode's group. Once the group is complete, its
+    ``record`` method gives the episode.
+    """
+
+    # Whether each record is a call of a model that repeats the history. Then an episode survives
+    # the loss of a record, and its records may lie in several files.
+    repeats_history: ClassVar[bool] = False
 
     def episodes(self, record: Any) -> Iterable[Any]:
         return ()
 
     @abstractmethod
     def piece(self, record: Any) -> tuple[str | int, Any] | None:
-        """The name of the record's episode, or a mere number, and what to add to its group.
+        """The name or number of the record's episode, and what to add to that episode's group.
 
-        An error that is returned in the piece's place costs that episode. One that is raised
-        means that the episode is unknown. ``None`` is for a record that belongs to no episode.
+        It is ``None`` for a record of no episode. An error means that the episode is unknown.
         """
+
+    def parse(self, piece: Any) -> Any:
+        """What the group keeps of a piece. An error here costs only the piece's episode."""
+        return piece
 
     def assemble(self, name: Any, pieces: list[Any], found: Findings) -> Any:
         """The episode, as :meth:`LogFormat.episodes` gives one, or ``None`` if it is empty."""
         raise NotImplementedError
 
     def group(self, name: Any) -> Any:
-        """An empty :class:`Group`, or the like of one that does not hold every piece."""
+        """An empty :class:`Group`, or an object with its methods that need not keep every piece."""
         return Group(self, name)
+
+
+class Group:
+    """The pieces of one episode, which are held until all have been read."""
+
+    def __init__(self, format: GroupedFormat, name: Any) -> None:
+        self._format, self._name, self._pieces = format, name, list[Any]()
+
+    def add(self, piece: Any) -> None:
+        if isinstance(piece, Ragged):
+            raise ActPRMError(piece.cause)
+        self._pieces.append(self._format.parse(piece))
+
+    def record(self, found: Findings) -> Any:
+        return self._format.assemble(self._name, self._pieces, found)

@@ -2,11 +2,11 @@
 
 import json
 import sys
-from typing import Any, get_args
+from typing import Any
 
 from torchrl_actprm._errors import ActPRMError, at, check_choice
 from torchrl_actprm.data.conversation import Episode, Message, Role, ToolCall
-from torchrl_actprm.data.formats.masks import take_mask
+from torchrl_actprm.data.parsing.masks import take_mask
 from torchrl_actprm.data.values import MOST_MESSAGES, Record, dumps, embedded, expect, take
 
 FORMAT_VERSION = 1
@@ -45,11 +45,10 @@ def parse_message(record: Any) -> Message:
         tool_calls=tuple(map(_parse_call, take(rest, "tool_calls", list) or ())),
         tool_call_id=None if answered is None else str(answered),
         trained=role != "assistant" or take_mask(rest),
-        extra=dumps(rest),
+        extra=dumps(rest) if rest else "{}",
     )
     if message.tool_calls and role != "assistant":
-        others = ", ".join(r for r in get_args(Role) if r != "assistant")
-        raise ActPRMError(f"only an assistant calls tools, not {others}")
+        raise ActPRMError("only an assistant calls tools, not system, user, tool")
     return message
 
 
@@ -85,7 +84,8 @@ def _present(**fields: Any) -> Record:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def _call_record(call: ToolCall) -> Record:
+def function_call(call: ToolCall) -> Record:
+    """A call in the form of OpenAI's chat API."""
     function = {"name": call.name, "arguments": call.arguments}
     return _present(id=call.id, type="function", function=function)
 
@@ -93,7 +93,7 @@ def _call_record(call: ToolCall) -> Record:
 def _message_record(message: Message) -> Record:
     optional = _present(
         reasoning_content=message.thought,
-        tool_calls=[_call_record(call) for call in message.tool_calls] or None,
+        tool_calls=[function_call(call) for call in message.tool_calls] or None,
         tool_call_id=message.tool_call_id,
         weight=None if message.trained else 0,
     )

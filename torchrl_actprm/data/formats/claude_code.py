@@ -4,12 +4,12 @@ from collections import Counter
 from typing import Any
 
 from torchrl_actprm.data.formats.base import GroupedFormat, LogFile
-from torchrl_actprm.data.formats.columns import episode_names, id_text
-from torchrl_actprm.data.formats.dialects import is_message
-from torchrl_actprm.data.formats.findings import Findings
-from torchrl_actprm.data.formats.masks import cut_mark
-from torchrl_actprm.data.formats.turns import REWOUND, with_preamble
-from torchrl_actprm.data.values import Record, first_of, listed, type_of
+from torchrl_actprm.data.parsing.columns import episode_names, id_text
+from torchrl_actprm.data.parsing.dialects import is_message
+from torchrl_actprm.data.parsing.findings import Findings
+from torchrl_actprm.data.parsing.masks import cut_mark
+from torchrl_actprm.data.parsing.turns import REWOUND, with_preamble
+from torchrl_actprm.data.values import Record, as_list, first_of, type_of
 
 _MARKS = {"sessionId", "leafUuid", "parentUuid", "snapshot"}
 
@@ -42,8 +42,10 @@ class ClaudeCode(GroupedFormat):
 
     def _subagent_of(self, row: Record) -> Any:
         """Early versions gave subagents no id, and mixed their rows. Each row names its parent."""
-        if not row.get("isSidechain") or row.get("agentId"):
-            return row.get("agentId") if row.get("isSidechain") else row.get("parent_tool_use_id")
+        if not row.get("isSidechain"):
+            return row.get("parent_tool_use_id")
+        if row.get("agentId"):
+            return row["agentId"]
         uuid = type_of(row, "uuid")
         return self._roots.setdefault(uuid, self._roots.get(type_of(row, "parentUuid"), uuid))
 
@@ -83,8 +85,8 @@ def _new_message(row: Record, replies: dict[str, Record]) -> Record | None:
     message = {"role": logged.get("role", row["type"]), "content": logged.get("content")}
     message |= cut_mark(logged)
     if (reply := replies.get(identity := type_of(logged, "id"))) is not None:
-        new = listed(message["content"])
-        old = [b for b in listed(reply["content"]) if not any(_begins(b, n) for n in new)]
+        new = as_list(message["content"])
+        old = [b for b in as_list(reply["content"]) if not any(_begins(b, n) for n in new)]
         reply |= message | {"content": old + new}
         return None
     if identity and message["role"] == "assistant":
@@ -99,5 +101,5 @@ def _begins(block: Any, later: Any) -> bool:
 
 
 def _is_prompt(message: Record) -> bool:
-    blocks = listed(message["content"])
+    blocks = as_list(message["content"])
     return message["role"] == "user" and all(type_of(block) != "tool_result" for block in blocks)

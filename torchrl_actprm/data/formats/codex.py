@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from torchrl_actprm.data.formats.base import GroupedFormat, LogFile
-from torchrl_actprm.data.formats.dialects import is_message
-from torchrl_actprm.data.formats.findings import Findings
-from torchrl_actprm.data.formats.turns import REWOUND, with_preamble
+from torchrl_actprm.data.parsing.dialects import is_message
+from torchrl_actprm.data.parsing.findings import Findings
+from torchrl_actprm.data.parsing.turns import REWOUND, with_preamble
 from torchrl_actprm.data.values import Record, first_of, get, objects, type_of
 
 _ROWS = ("session_meta", "response_item", "turn_context", "event_msg", "compacted")
@@ -15,6 +15,7 @@ _CONTEXT = re.compile(
     r"\s*(<(turn_aborted|environment_context|user_instructions|user_shell_command|skill|"
     r"subagent_notification)>|# AGENTS\.md instructions)"
 )
+_SYSTEM = ("base_instructions.text", "base_instructions", "instructions")
 _FIRST_ROW_OF_OLD_VERSIONS = {"id", "timestamp", "instructions"}
 
 
@@ -41,9 +42,7 @@ class Codex(GroupedFormat):
         if kind == "session_meta" or record.keys() >= _FIRST_ROW_OF_OLD_VERSIONS:
             meta = payload or record
             self._session, self._compactions = str(meta.get("id", self._session)), 0
-            self._system = first_of(
-                meta, "base_instructions.text", "base_instructions", "instructions"
-            )
+            self._system = first_of(meta, *_SYSTEM)
             return None
         if payload is None:
             items = [record] if is_message(record) else []

@@ -1,14 +1,16 @@
 """The evaluation logs of Inspect, in which each epoch of a sample is an episode."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torchrl_actprm.data.formats.base import LogFormat
-from torchrl_actprm.data.formats.columns import number_of
-from torchrl_actprm.data.formats.masks import cut_mark
-from torchrl_actprm.data.formats.parts import Part, call_record, result_record
+from torchrl_actprm.data.parsing.columns import number_of
+from torchrl_actprm.data.parsing.masks import cut_mark
+from torchrl_actprm.data.parsing.parts import Part, call_record, result_record
 from torchrl_actprm.data.values import Record, expect, first_of, get, objects, type_of
 
 _GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
+_TOOL_FIELDS = ("name", "description", "parameters")
 _ATTACHMENT = "attachment://"
 
 
@@ -37,7 +39,7 @@ class Inspect(LogFormat):
         self.note("Inspect logs hold no samples", not record.get("samples"))
         return objects(record, "samples")
 
-    def episodes(self, record: Record) -> list[Record]:
+    def episodes(self, record: Record) -> Iterator[Record]:
         attachments = get(record, "attachments", dict) or {}
         offers = [objects(event, "tools") for event in objects(record, "events")]
         tools = _resolved(next(filter(None, reversed(offers)), []), attachments)
@@ -47,15 +49,13 @@ class Inspect(LogFormat):
         messages = _resolved(objects(record, "messages"), attachments)
         outputs = (event.get("output") for event in (record, *objects(record, "events")))
         cut = {str(first_of(o, "choices.0.message.id")): cut_mark(o) for o in outputs}
-        return [
-            {
-                "id": f"{record.get('id')}/{record.get('epoch')}",
-                "reward": self._reward(scores, failed=bool(record.get("error"))),
-                "scores": scores,
-                "tools": list(map(_tool, tools)),
-                "messages": [self._message(m) | cut.get(type_of(m, "id"), {}) for m in messages],
-            }
-        ]
+        yield {
+            "id": f"{record.get('id')}/{record.get('epoch')}",
+            "reward": self._reward(scores, failed=bool(record.get("error"))),
+            "scores": scores,
+            "tools": [{key: tool[key] for key in _TOOL_FIELDS if key in tool} for tool in tools],
+            "messages": [self._message(m) | cut.get(type_of(m, "id"), {}) for m in messages],
+        }
 
     def _reward(self, scores: Record, *, failed: bool) -> float | None:
         if not scores:
@@ -96,7 +96,3 @@ class Inspect(LogFormat):
 
 def _is_log(record: Record) -> bool:
     return isinstance(record.get("eval"), dict) and {"version", "status"} <= record.keys()
-
-
-def _tool(tool: Record) -> Record:
-    return {key: tool[key] for key in ("name", "description", "parameters") if key in tool}

@@ -1,14 +1,14 @@
 """A message a record: chat messages in JSONL or a JSON list, and a help desk's table."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.data.formats import speakers
 from torchrl_actprm.data.formats.base import LogFile
-from torchrl_actprm.data.formats.columns import (
+from torchrl_actprm.data.formats.rows import NAME_THE_EPISODES, RowFormat
+from torchrl_actprm.data.parsing import speakers
+from torchrl_actprm.data.parsing.columns import (
     Columns,
     cell_text,
     episode_names,
@@ -16,13 +16,12 @@ from torchrl_actprm.data.formats.columns import (
     id_text,
     may_name_episode,
 )
-from torchrl_actprm.data.formats.dialects import is_message
-from torchrl_actprm.data.formats.findings import Findings
-from torchrl_actprm.data.formats.messages import ROLES
-from torchrl_actprm.data.formats.ordering import AmbiguousDates
-from torchrl_actprm.data.formats.outcomes import VERDICTS, looks_like_outcome, reward_of
-from torchrl_actprm.data.formats.rows import NAME_THE_EPISODES, RowFormat
-from torchrl_actprm.data.values import Ragged, Record, type_of
+from torchrl_actprm.data.parsing.dialects import is_message
+from torchrl_actprm.data.parsing.findings import Findings
+from torchrl_actprm.data.parsing.messages import ROLES
+from torchrl_actprm.data.parsing.ordering import AmbiguousDates
+from torchrl_actprm.data.parsing.outcomes import VERDICTS, looks_like_outcome, reward_of
+from torchrl_actprm.data.values import Record, type_of
 
 _STEP = ["message_index", "sequence", "seq", "position", "turn", "turn_id", "turn_index", "step"]
 _STEP += ["created_at", "timestamp", "sent_at", "datetime", "date_time", "created", "sent"]
@@ -39,8 +38,11 @@ def _keys(header: tuple[str, ...], columns: Columns) -> tuple[list[str], list[st
     return [e for e in episodes if e and not columns.one_episode], [s for s in steps if s], reward
 
 
-@dataclass(frozen=True)
-class _Row:
+def _step_text(row: Record, steps: list[str]) -> str:
+    return " ".join(cell_text(row[key]) for key in steps).strip()
+
+
+class _Row(NamedTuple):
     message: Record
     step: str
     reward: float | None
@@ -70,7 +72,8 @@ class MessageRows(RowFormat):
             return self._lists_rows(record)
         if not isinstance(record, dict):
             return False
-        return speakers.speaks(self.flat(record), self.file.columns) or is_message(record)
+        row = self.with_named_fields(record)
+        return speakers.speaks(row, self.file.columns) or is_message(record)
 
     def _lists_rows(self, rows: list[Any]) -> bool:
         """Whether a list is a table, and not simply the messages of one episode."""
@@ -91,7 +94,7 @@ class MessageRows(RowFormat):
         self.note(text, text not in self._noted)
         self._noted.add(text)
 
-    def _name(self, row: Record, episodes: list[str]) -> str:
+    def _episode_name(self, row: Record, episodes: list[str]) -> str:
         key = self._key if self._key in episodes else next(iter(episodes), None)
         if not (name := self.episode_of(row, key)):
             if self._key is not None:
@@ -102,26 +105,25 @@ class MessageRows(RowFormat):
             self._note_once(f"files have rows that were grouped by {key!r}, and not by {other!r}")
         return name
 
-    def piece(self, record: Record) -> tuple[str, Any] | None:
-        row, columns = self.flat(record), self.file.columns
+    def piece(self, record: Record) -> tuple[str, Record] | None:
+        row, columns = self.with_named_fields(record), self.file.columns
         episodes, steps, reward = _keys(tuple(row), columns)
         role = find(row, columns.role, speakers.ROLE_NAMES)
         if self.is_total(row, role, find(row, columns.text, speakers.TEXT_NAMES)):
             return None
-        name = self._name(row, episodes)
+        name = self._episode_name(row, episodes)
         if speakers.is_internal(row):
             self.note(speakers.INTERNAL)
             return None
         for key in (key for key in row if key != reward and looks_like_outcome(key)):
             self._note_once(f"files have {key!r}, which may be an outcome; see --reward-column")
-        self.file.order.see(step := " ".join(cell_text(row[key]) for key in steps).strip())
-        try:
-            if isinstance(row, Ragged):
-                raise ActPRMError(row.cause)
-            outcome = reward_of(cell_text(row[reward]), reward) if reward else None
-            return name, _Row(speakers.chat_message(row, self.file.options), step, outcome)
-        except ActPRMError as error:
-            return name, error
+        self.file.order.see(_step_text(row, steps))
+        return name, row
+
+    def parse(self, row: Record) -> _Row:
+        _, steps, reward = _keys(tuple(row), self.file.columns)
+        outcome = reward_of(cell_text(row[reward]), reward) if reward else None
+        return _Row(speakers.chat_message(row, self.file.options), _step_text(row, steps), outcome)
 
     def _ordered(self, rows: list[_Row], found: Findings) -> list[_Row]:
         if not all(steps := [row.step for row in rows]):
@@ -147,6 +149,7 @@ class MessageRows(RowFormat):
         # An export repeats a conversation's outcome on each of its rows.
         reward = sum(rewards) if len(set(rewards)) > 1 else next(iter(rewards), None)
         named = found.options.named(messages[0], "task", "system")
+        task = id_text(named.get("task")) or None
         record = {"id": name or None, "reward": reward, "messages": messages}
-        record |= {"task_id": id_text(named.get("task")) or None, "system": named.get("system")}
-        return self.finished(record, found)
+        self.forget_columns(found)
+        return record | {"task_id": task, "system": named.get("system")}

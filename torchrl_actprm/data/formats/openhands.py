@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchrl_actprm.data.formats.base import LogFormat
-from torchrl_actprm.data.formats.masks import cut_mark
-from torchrl_actprm.data.formats.parts import call_record, result_record, result_text
-from torchrl_actprm.data.values import Record, first_of, get, listed, objects, type_of, without
+from torchrl_actprm.data.parsing.masks import cut_mark
+from torchrl_actprm.data.parsing.parts import call_record, result_record, result_text
+from torchrl_actprm.data.values import Record, as_list, first_of, get, objects, type_of, without
 
 _LISTS = ("history", "trajectory", "events")
 _SILENT = ("null", "agent_state_changed", "change_agent_state", "ConversationStateUpdateEvent")
 _RESULTS = ("ObservationEvent", "AgentErrorEvent", "UserRejectObservation")
 _SHOWN = {"working_dir": "Current working directory", "py_interpreter_path": "Python interpreter"}
+_REPLY_FIELDS = ("content", "reasoning_content", "tool_calls")
 _NOT_BY_THE_MODEL = ("recall", "condensation", "condensation_request")
 
 
@@ -73,12 +74,8 @@ class OpenHands(LogFormat):
             if identity not in self._calls:
                 reply = get(choices[0], "message", dict) or {}
                 self._calls |= {str(call.get("id")) for call in objects(reply, "tool_calls")}
-                kept = ("content", "reasoning_content", "tool_calls")
-                yield (
-                    {"role": "assistant"}
-                    | {key: reply.get(key) for key in kept}
-                    | cut_mark(choices[0])
-                )
+                said = {key: reply.get(key) for key in _REPLY_FIELDS}
+                yield {"role": "assistant"} | said | cut_mark(choices[0])
         else:
             self._calls.add(identity)
             call = call_record(action, without(arguments, "thought"), identity)
@@ -88,16 +85,13 @@ class OpenHands(LogFormat):
         kind = event["kind"]
         if kind == "SystemPromptEvent":
             self._tools = [t for t in objects(event, "tools") if "function" in t] or None
-            yield {
-                "role": "system",
-                "content": [event.get("system_prompt"), *listed(event.get("dynamic_context"))],
-            }
+            content = [event.get("system_prompt"), *as_list(event.get("dynamic_context"))]
+            yield {"role": "system", "content": content}
         elif kind == "MessageEvent":
             message = get(event, "llm_message", dict) or {}
-            content = listed(message.get("content")) + objects(event, "extended_content")
-            yield {key: message.get(key) for key in ("role", "reasoning_content")} | {
-                "content": content
-            }
+            content = as_list(message.get("content")) + objects(event, "extended_content")
+            fields = {key: message.get(key) for key in ("role", "reasoning_content")}
+            yield fields | {"content": content}
         elif kind == "ActionEvent":
             call = get(event, "tool_call", dict) or {}
             function = get(call, "function", dict) or call

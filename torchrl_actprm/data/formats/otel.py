@@ -7,12 +7,12 @@ attributes of OpenLLMetry and OpenInference.
 from collections.abc import Iterator
 from typing import Any
 
-from torchrl_actprm.data.formats.folding import Request
-from torchrl_actprm.data.formats.masks import cut_mark
-from torchrl_actprm.data.formats.replies import first_choice
 from torchrl_actprm.data.formats.requests import chat_record
 from torchrl_actprm.data.formats.spans import TRACE, SpanFormat, start_of
-from torchrl_actprm.data.values import Record, embedded, first_of, listed, objects, type_of
+from torchrl_actprm.data.parsing.folding import Request
+from torchrl_actprm.data.parsing.masks import cut_mark
+from torchrl_actprm.data.parsing.replies import first_choice
+from torchrl_actprm.data.values import Record, as_list, embedded, first_of, objects, type_of
 
 _BATCHES = ("resourceSpans", "resource_spans", "batches")
 _SCOPES = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans")
@@ -131,9 +131,8 @@ class OpenTelemetry(SpanFormat):
             return None
         batches = [each for key in _BATCHES for each in objects(record, key)]
         scopes = [each for batch in batches for key in _SCOPES for each in objects(batch, key)]
-        return sorted(
-            (s for each in (record, *scopes) for s in objects(each, "spans")), key=start_of
-        )
+        spans = [span for holder in (record, *scopes) for span in objects(holder, "spans")]
+        return sorted(spans, key=start_of)
 
     def piece(self, record: Record) -> tuple[int, Request] | None:
         attributes = _attributes(first_of(record, "attributes", "tags"))
@@ -149,9 +148,7 @@ class OpenTelemetry(SpanFormat):
         several = first_of(attributes, "gen_ai.request.choice.count", "gen_ai.request.n") or 1
         if replies and (several != 1 or all(each.get("finish_reason") for each in replies)):
             replies = [first_choice(replies, self.file.notes)]
-        reason = first_of(
-            {"reasons": listed(embedded(first_of(attributes, *_REASONS)))}, "reasons.0"
-        )
+        reason = next(iter(as_list(embedded(first_of(attributes, *_REASONS)))), None)
         replies = [each | cut_mark({"finish_reason": reason}) for each in replies]
         session = first_of(attributes, "gen_ai.conversation.id", "session.id")
         span = record | {"attributes": attributes}

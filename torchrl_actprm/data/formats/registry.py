@@ -1,18 +1,15 @@
 """The log formats in the order in which they are tried, and what ``--format`` can name."""
 
-import sys
 from dataclasses import replace
-from pathlib import Path
-from pkgutil import resolve_name
 from typing import TypeVar
 
 from torchrl_actprm._errors import ActPRMError
+from torchrl_actprm._imports import import_callable
 from torchrl_actprm.data.formats.atif import ATIF
 from torchrl_actprm.data.formats.base import LogFormat
+from torchrl_actprm.data.formats.chat import ChatLog
 from torchrl_actprm.data.formats.claude_code import ClaudeCode
 from torchrl_actprm.data.formats.codex import Codex
-from torchrl_actprm.data.formats.episodes import ChatLog
-from torchrl_actprm.data.formats.findings import DIALECTS, Options
 from torchrl_actprm.data.formats.inspect_ai import Inspect
 from torchrl_actprm.data.formats.message_rows import MessageRows
 from torchrl_actprm.data.formats.openhands import OpenHands
@@ -23,6 +20,7 @@ from torchrl_actprm.data.formats.steps import StepRows
 from torchrl_actprm.data.formats.swe_agent import MiniSWEAgent, SWEAgent
 from torchrl_actprm.data.formats.tables import Table
 from torchrl_actprm.data.formats.tau2 import Tau2
+from torchrl_actprm.data.parsing.findings import DIALECTS, Options
 
 Format = type[LogFormat]
 F = TypeVar("F", bound=Format)
@@ -60,24 +58,13 @@ def register_format(format: F) -> F:
     return format
 
 
-def _imported(name: str) -> Format:
-    sys.path.append(str(Path.cwd()))
-    try:
-        return _checked(resolve_name(name))
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ActPRMError(f"cannot load the log format {name!r}: {error}") from error
-    finally:
-        sys.path.pop()
-
-
 def choose(named: str | Format | None, options: Options) -> tuple[list[Format], Options]:
     """The formats to try and how to read messages, for a name such as ``openai+tags``."""
     if named is None:
         return list(_FORMATS) if options.columns.messages is None else [ChatLog], options
     if not isinstance(named, str):
-        return [_checked(named)], replace(
-            options, format=named.name, markup=named.markup or frozenset()
-        )
+        markup = _checked(named).markup or frozenset()
+        return [named], replace(options, format=named.name, markup=markup)
     words = [word.strip() if ":" in word else word.strip().lower() for word in named.split("+")]
     markup = frozenset(word for word in words if word in _MARKUP)
     name, *others = [word for word in words if word not in _MARKUP] or ["chat"]
@@ -88,9 +75,12 @@ def choose(named: str | Format | None, options: Options) -> tuple[list[Format], 
         )
     if name in DIALECTS or name == ChatLog.name:
         markup |= {"tags"} if name in ("swift", "llamafactory") else set()
-        formats = (
-            [Requests, MessageRows, ChatLog] if options.columns.messages is None else [ChatLog]
-        )
-        return list(formats), replace(options, format=name, markup=markup)
-    format = _imported(name) if ":" in name else next(f for f in _FORMATS if f.name == name)
+        rows: list[Format] = [Requests, MessageRows] if options.columns.messages is None else []
+        return [*rows, ChatLog], replace(options, format=name, markup=markup)
+    if ":" in name:
+        module, attribute = name.split(":", 1)
+        missing, usage = f"cannot load the log format {name!r}", "package.module:Class"
+        format = _checked(import_callable(module, attribute, missing=missing, usage=usage))
+    else:
+        format = next(each for each in _FORMATS if each.name == name)
     return [format], replace(options, format=format.name, markup=markup.union(format.markup or ()))

@@ -3,13 +3,13 @@
 from typing import Any
 
 from torchrl_actprm.data.formats.base import GroupedFormat
-from torchrl_actprm.data.formats.columns import episode_names, id_text, plain, value_at
-from torchrl_actprm.data.formats.dialects import is_message
-from torchrl_actprm.data.formats.episodes import parse_record
-from torchrl_actprm.data.formats.findings import Findings
-from torchrl_actprm.data.formats.folding import Request, Thread
-from torchrl_actprm.data.formats.replies import decoded, has_failed, replies_in
-from torchrl_actprm.data.values import Record, embedded, first_of, listed, type_of, without
+from torchrl_actprm.data.formats.chat import parse_record
+from torchrl_actprm.data.parsing.columns import episode_names, id_text, snake_case, value_at
+from torchrl_actprm.data.parsing.dialects import is_message
+from torchrl_actprm.data.parsing.findings import Findings
+from torchrl_actprm.data.parsing.folding import Request, Thread
+from torchrl_actprm.data.parsing.replies import decoded, has_failed, replies_in
+from torchrl_actprm.data.values import Record, as_list, embedded, first_of, type_of, without
 
 _REQUESTS = ("request", "request_body", "requestBody", "proxy_server_request", "input", "inputs")
 _RESPONSES = ("response", "response_body", "responseBody", "output", "outputs")
@@ -41,7 +41,7 @@ def _has_history(value: Any) -> bool:
 class RequestFormat(GroupedFormat):
     """A format whose records are calls of a model. Each holds its history, so one may be lost."""
 
-    needs_every_record, spans_files = False, True
+    repeats_history = True
 
     def place(
         self, record: Record, chat: Record, replies: list[Any], session: Any, trace: Any
@@ -75,7 +75,7 @@ class RequestFormat(GroupedFormat):
 class Requests(RequestFormat):
     name, label = "requests", ""
 
-    def _wrapped(self, record: Record) -> tuple[str, str] | None:
+    def _exchange_keys(self, record: Record) -> tuple[str, str] | None:
         """The keys of the request and the response, where the record is not itself a chat."""
         answer = next((key for key in _RESPONSES if key in record), None)
         if asked := next((k for k in _REQUESTS if _has_history(decoded(record.get(k)))), None):
@@ -94,12 +94,12 @@ class Requests(RequestFormat):
         paired &= "input" in record and "output" in record and "messages" not in record
         # When the user names this format, a record's last message is its reply.
         named = self.file.options.format == self.name and _has_history(record)
-        return replied or paired or named or self._wrapped(record) is not None
+        return replied or paired or named or self._exchange_keys(record) is not None
 
     def piece(self, record: Record) -> tuple[int, Request] | None:
         chat: Record | None = record
-        holders, replies = [record], listed(record.get("output"))
-        if (keys := self._wrapped(record)) is not None:
+        holders, replies = [record], as_list(record.get("output"))
+        if (keys := self._exchange_keys(record)) is not None:
             body, response = decoded(record[keys[0]]), record.get(keys[1])
             replies = replies_in(response, self.file.notes, raw=keys[1].startswith("response"))
             failed = has_failed(record) or has_failed(embedded(response))
@@ -111,7 +111,7 @@ class Requests(RequestFormat):
             return None
         holders += [m for each in holders if isinstance(m := embedded(each.get("metadata")), dict)]
         fields = {key: value for each in reversed(holders) for key, value in each.items() if value}
-        traces = [name for name in episode_names(fields) if plain(name).startswith("trace")]
+        traces = [name for name in episode_names(fields) if snake_case(name).startswith("trace")]
         session = first_of(fields, *(name for name in episode_names(fields) if name not in traces))
         session = self.file.options.named(fields, "episode").get("episode", session)
         return self.place(record, chat, replies, session, first_of(fields, *traces))

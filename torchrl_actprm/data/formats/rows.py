@@ -1,12 +1,11 @@
 """What the formats that have a step or a message a row share."""
 
 from dataclasses import replace
-from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.formats.base import GroupedFormat
-from torchrl_actprm.data.formats.columns import COLUMNS, Columns, find, id_text, is_total
-from torchrl_actprm.data.formats.findings import Findings
+from torchrl_actprm.data.parsing.columns import COLUMNS, Columns, find, id_text, is_total
+from torchrl_actprm.data.parsing.findings import Findings
 from torchrl_actprm.data.values import Ragged, Record
 
 NAME_THE_EPISODES = "pass --episode-column with its name, or else --one-episode"
@@ -15,7 +14,7 @@ NAME_THE_EPISODES = "pass --episode-column with its name, or else --one-episode"
 class RowFormat(GroupedFormat):
     lists_messages = False
 
-    def flat(self, row: Record) -> Record:
+    def with_named_fields(self, row: Record) -> Record:
         """The row with a column of its own for each nested field that the user named."""
         if not (named := self.file.options.named(row, *COLUMNS)):
             return row
@@ -33,8 +32,7 @@ class RowFormat(GroupedFormat):
             raise ActPRMError(row.cause)
         return "" if key is None else id_text(row[key])
 
-    def finished(self, record: Record, found: Findings) -> Any:
-        """An episode whose columns have been read, so that none is looked for in it again."""
+    def forget_columns(self, found: Findings) -> None:
+        """The named columns have been read, so they must not be looked for in the episode again."""
         columns = Columns(action_tag=self.file.columns.action_tag)
         found.options = replace(found.options, columns=columns)
-        return record

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from torchrl_actprm.data.formats.folding import Request
-from torchrl_actprm.data.formats.replies import decoded, has_failed, replies_in
 from torchrl_actprm.data.formats.requests import NO_REPLY, RequestFormat, chat_record
-from torchrl_actprm.data.values import Record, embedded, first_of, get, listed, objects, type_of
+from torchrl_actprm.data.parsing.folding import Request
+from torchrl_actprm.data.parsing.replies import decoded, has_failed, replies_in
+from torchrl_actprm.data.values import Record, as_list, embedded, first_of, get, objects, type_of
 
 TRACE = ("traceId", "traceID", "trace_id", "context.trace_id")
 _SPAN = ("spanId", "spanID", "span_id", "context.span_id", "id")
@@ -61,7 +61,7 @@ class Langfuse(SpanFormat):
     name, label = "langfuse", "Langfuse"
 
     def matches(self, record: Any) -> bool:
-        first = next(iter(listed(embedded(first_of(record, "observations")))), record)
+        first = next(iter(as_list(embedded(first_of(record, "observations")))), record)
         timed = isinstance(first, dict) and first.keys() & {"startTime", "start_time"}
         return bool(timed) and type_of(first).isupper() and first_of(first, *TRACE) is not None
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.formats.base import GroupedFormat
-from torchrl_actprm.data.formats.findings import Findings
-from torchrl_actprm.data.values import Record, embedded, expect, listed, take
+from torchrl_actprm.data.parsing.findings import Findings
+from torchrl_actprm.data.values import Record, as_list, embedded, expect, take
 
 _NAMING = ("unique_data_sample_id", "generation_id")
 
@@ -65,9 +65,9 @@ class Steps:
             if following != step + 1:
                 raise ActPRMError(f"timestep {step + 1} is missing")
         rows = [self._rows[step] for step in steps]
-        messages = [*listed(embedded(rows[0].get("state")))]
+        messages = [*as_list(embedded(rows[0].get("state")))]
         for row in rows:
-            messages += listed(embedded(row["action"])) + listed(embedded(row.get("next_obs")))
+            messages += as_list(embedded(row["action"])) + as_list(embedded(row.get("next_obs")))
         found.notes["episodes have no step that is done"] += self._last is None
         returns = [take(row, "return_", int, float) for row in rows]
         return {

@@ -4,9 +4,9 @@ from typing import Any
 
 from torchrl_actprm.data.conversation import PREAMBLE
 from torchrl_actprm.data.formats.base import LogFormat
-from torchrl_actprm.data.formats.masks import cut_mark
-from torchrl_actprm.data.formats.outcomes import looks_like_outcome
-from torchrl_actprm.data.formats.turns import with_preamble
+from torchrl_actprm.data.parsing.masks import cut_mark
+from torchrl_actprm.data.parsing.outcomes import looks_like_outcome
+from torchrl_actprm.data.parsing.turns import with_preamble
 from torchrl_actprm.data.values import Record, first_of, get, objects, type_of, without
 
 _BULKY = ("history", "trajectory", "messages", "replay_config", "info")
@@ -48,9 +48,9 @@ class SWEAgent(LogFormat):
 
     def matches(self, record: Any) -> bool:
         match record:
-            case {"history": [{"role": _} as first, *_]} if (
-                "agent" in first or "trajectory" in record
-            ):
+            case {"history": [{"role": _, "agent": _}, *_]}:
+                return True
+            case {"history": [{"role": _}, *_], "trajectory": _}:
                 return True
             case {"trajectory": [{"role": _, "text": _, "mask": _}, *_]}:
                 return True
@@ -70,9 +70,8 @@ class MiniSWEAgent(LogFormat):
 
     def matches(self, record: Any) -> bool:
         messages = record.get("messages") if isinstance(record, dict) else record
-        exits = isinstance(messages, list) and any(
-            type_of(m, "role") == "exit" for m in messages[-1:]
-        )
+        last = messages[-1] if isinstance(messages, list) and messages else None
+        exits = type_of(last, "role") == "exit"
         return exits or type_of(record, "trajectory_format").startswith("mini-swe-agent")
 
     def episodes(self, record: Any) -> list[Record]:
@@ -82,7 +81,6 @@ class MiniSWEAgent(LogFormat):
             if message.get("object") == "response":
                 messages += objects(message, "output")
             elif message.get("role") != "exit":  # The harness's last word, which no model saw.
-                messages.append(
-                    without(message, "extra") | cut_mark(first_of(message, "extra.response"))
-                )
+                response = first_of(message, "extra.response")
+                messages.append(without(message, "extra") | cut_mark(response))
         return [_episode(record, messages, self.file.stem)]

@@ -10,21 +10,21 @@ from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.formats.base import LogFile
-from torchrl_actprm.data.formats.columns import (
+from torchrl_actprm.data.formats.rows import NAME_THE_EPISODES, RowFormat
+from torchrl_actprm.data.parsing.columns import (
     Columns,
     cell_number,
     cell_text,
     episode_names,
     find,
     may_name_episode,
-    plain,
+    snake_case,
 )
-from torchrl_actprm.data.formats.findings import Findings
-from torchrl_actprm.data.formats.ordering import check_step
-from torchrl_actprm.data.formats.outcomes import reward_of
-from torchrl_actprm.data.formats.rows import NAME_THE_EPISODES, RowFormat
-from torchrl_actprm.data.formats.speakers import UNCLEAR, step_messages
-from torchrl_actprm.data.values import Ragged, Record
+from torchrl_actprm.data.parsing.findings import Findings
+from torchrl_actprm.data.parsing.ordering import check_step
+from torchrl_actprm.data.parsing.outcomes import reward_of
+from torchrl_actprm.data.parsing.speakers import UNCLEAR, step_messages
+from torchrl_actprm.data.values import Record
 
 _USUAL = {
     "episode": ("episode", "episode_id", "case_id"),
@@ -55,8 +55,8 @@ def _find_columns(header: Sequence[str], columns: Columns, whole: bool) -> dict[
         name = find(header, given, usual)
         if role == "episode" and name is None and given is None:
             name = next(iter(episode_names(header)), None)
-        if name is not None and list(map(plain, header)).count(plain(name)) > 1:
-            raise ActPRMError(f"two columns are called {plain(name)!r}")
+        if name is not None and list(map(snake_case, header)).count(snake_case(name)) > 1:
+            raise ActPRMError(f"two columns are called {snake_case(name)!r}")
         if name is not None:
             names[role] = name
         elif whole and role in _REQUIRED and (role != "episode" or given is not None):
@@ -84,7 +84,7 @@ class Table(RowFormat):
 
     def matches(self, record: Any) -> bool:
         is_row = isinstance(record, dict)
-        return is_row and required_columns(self.flat(record), self.file.columns) >= 2
+        return is_row and required_columns(self.with_named_fields(record), self.file.columns) >= 2
 
     def columns_of(self, header: tuple[str, ...]) -> dict[str, str]:
         """JSON rows may each have their own keys. Only the first must have all that are needed."""
@@ -99,42 +99,39 @@ class Table(RowFormat):
         if "episode" not in names and not columns.one_episode:
             if name := next(filter(may_name_episode, unread), None):
                 raise ActPRMError(f"the column {name!r} may name the episode; {NAME_THE_EPISODES}")
-            unread = [name for name in unread if plain(name) != "done"]
+            unread = [name for name in unread if snake_case(name) != "done"]
             self.note("tables have no column for the episode, so one ends with its file or 'done'")
         if unread:
             self.note(f"tables have columns that were not read: {', '.join(unread)}")
         return self._names.setdefault(header, names)
 
-    def piece(self, record: Record) -> tuple[str, Any] | None:
-        names = self.columns_of(tuple(row := self.flat(record)))
+    def piece(self, record: Record) -> tuple[str, Record] | None:
+        names = self.columns_of(tuple(row := self.with_named_fields(record)))
         if self.is_total(row, names.get("observation"), names.get("action")):
             return None
         name = self.episode_of(row, names.get("episode"))
-        cells = {role: cell_text(row[name]) for role, name in names.items()}
-        self.file.order.see(cells.get("step", ""))
+        if "step" in names:
+            self.file.order.see(cell_text(row[names["step"]]))
         if "episode" not in names:
             name = self.file.stem + (f"/{self._finished + 1}" if self._finished else "")
             done = cell_text(row.get(find(row, None, ["done"]) or "done")).lower()
             self._finished += done in ("true", "yes", "1") and not self.file.columns.one_episode
         elif not name:
             raise ActPRMError(f"its {names['episode']!r} is empty")
-        try:
-            if isinstance(row, Ragged):
-                raise ActPRMError(row.cause)
-            check_step(cells.get("step", ""))
-            _reward([cells])
-        except ActPRMError as error:
-            return name, error
-        return name, cells
+        return name, row
+
+    def parse(self, row: Record) -> dict[str, str]:
+        cells = {role: cell_text(row[name]) for role, name in self.columns_of(tuple(row)).items()}
+        check_step(cells.get("step", ""))
+        _reward([cells])  # So that a bad one is reported with its line.
+        return cells
 
     def assemble(self, name: str, rows: list[dict[str, str]], found: Findings) -> Record:
         steps = [row.get("step", "") for row in rows]
         if any(steps) and not all(steps):
             raise ActPRMError("only some of its rows have a step")
-        numbers = Counter(map(cell_number, steps))
-        if twice := [
-            number for number, count in numbers.items() if number is not None and count > 1
-        ]:
+        numbers = Counter(number for step in steps if (number := cell_number(step)) is not None)
+        if twice := [number for number, count in numbers.items() if count > 1]:
             advice = "" if "episode" in rows[0] else "; pass --episode-column if there are several"
             raise ActPRMError(f"step {twice[0]:.15g} comes twice, so the order is unclear{advice}")
         reward = _reward(rows)
@@ -146,7 +143,8 @@ class Table(RowFormat):
         messages = step_messages(opening, rows, follows=self.file.columns.observation_follows)
         found.notes["episodes have no observation"] += not any(r.get("observation") for r in rows)
         record = {"id": name, "task_id": tasks[0] if tasks else name, "messages": messages}
-        return self.finished(record | {"reward": reward, "system": rows[0].get("system")}, found)
+        self.forget_columns(found)
+        return record | {"reward": reward, "system": rows[0].get("system")}
 
 
 def _reward(rows: list[dict[str, str]]) -> float | None:

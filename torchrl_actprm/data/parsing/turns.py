@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from torchrl_actprm.data.conversation import PREAMBLE, Message
-from torchrl_actprm.data.formats.findings import Findings
+from torchrl_actprm.data.parsing.findings import Findings
 from torchrl_actprm.data.values import Record
 
 REWOUND = "turns that the user rewound were left out"
@@ -31,7 +31,8 @@ def _one_turn(first: Message, second: Message, *, itemised: bool) -> Message | N
 
 def _in_call_order(results: list[Message], action: Message, found: Findings) -> list[Message]:
     """Prompts show no ids, so only their order says which call a result answers."""
-    calls = action.tool_calls
+    if len(calls := action.tool_calls) == len(results) == 1:
+        return results
     by_id = ([call.id for call in calls], [result.tool_call_id for result in results])
     by_name = ([call.name for call in calls], [json.loads(r.extra).get("name") for r in results])
     for asked, answered in (by_id, by_name):

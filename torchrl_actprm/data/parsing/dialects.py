@@ -4,17 +4,17 @@ import re
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.data.formats import parts
-from torchrl_actprm.data.formats.findings import Findings
-from torchrl_actprm.data.formats.parts import Part, call_record, read_part, stated_calls, text_of
-from torchrl_actprm.data.formats.tags import tagged_calls
+from torchrl_actprm.data.parsing import parts
+from torchrl_actprm.data.parsing.findings import Findings
+from torchrl_actprm.data.parsing.parts import Part, call_record, read_part, stated_calls, text_of
+from torchrl_actprm.data.parsing.tags import tagged_calls
 from torchrl_actprm.data.values import (
     Record,
+    as_list,
     embedded_or_literal,
     expect,
     first_of,
     get,
-    listed,
     objects,
     type_of,
     without,
@@ -105,7 +105,7 @@ def _gemini_part(logged: Any, found: Findings) -> list[Part]:
     return read_part(part, found) if has_content else []
 
 
-def _interface_parts(logged: list[Record], found: Findings) -> list[Any]:
+def _vercel_ui_parts(logged: list[Record], found: Findings) -> list[Any]:
     """A UI message of the Vercel AI SDK has many steps, whose calls each hold their result."""
     ordered, results, step = list[Any](), list[Record](), None
     for part in (each for each in logged if not type_of(each).startswith(parts.UNSEEN_PARTS)):
@@ -118,9 +118,8 @@ def _interface_parts(logged: list[Record], found: Findings) -> list[Any]:
         if is_call:
             ordered.append({"toolName": kind.removeprefix("tool-")} | part | {"type": "tool-call"})
             if part.get("state") == "output-denied":
-                part = part | {
-                    "output": first_of(part, "approval.reason") or "The call was denied."
-                }
+                reason = first_of(part, "approval.reason")
+                part = part | {"output": reason or "The call was denied."}
             if part.keys() & {"output", "result", "errorText"}:
                 results.append(part | {"type": "tool-result"})
         elif kind == "reasoning":
@@ -130,7 +129,7 @@ def _interface_parts(logged: list[Record], found: Findings) -> list[Any]:
     return ordered + results
 
 
-def _item(item: Record, found: Findings) -> list[Record]:
+def _responses_item(item: Record, found: Findings) -> list[Record]:
     """An item of the Responses API. An agent's message comes from another agent."""
     if (kind := item["type"]) in _SKIPPED_ITEMS:
         found.notes[f"items of type {kind!r} were left out"] += 1
@@ -150,7 +149,7 @@ def _has_args(call: Any) -> bool:
 
 def read_dialect(message: Record, found: Findings) -> tuple[str, list[Record]]:
     """The name of the message's dialect, and the messages that it amounts to."""
-    role, logged = type_of(message, "role").strip().lower(), listed(message.get("parts"))
+    role, logged = type_of(message, "role").strip().lower(), as_list(message.get("parts"))
     if "from" in message and "role" not in message:
         names = {"from": "role", "value": "content"}
         return "sharegpt", read_dialect({names.get(k, k): v for k, v in message.items()}, found)[1]
@@ -164,7 +163,7 @@ def read_dialect(message: Record, found: Findings) -> tuple[str, list[Record]]:
         return "smolagents", _smolagents_calls(message, found)
     if (typed := _langchain_fields(message)) is not None:
         return "langchain", [_langchain(*typed)]
-    has_args = any(map(_has_args, listed(message.get("tool_calls"))))
+    has_args = any(map(_has_args, as_list(message.get("tool_calls"))))
     if role and (message.get("additional_kwargs") or has_args):
         return "langchain", [_langchain("chat", message)]
     if any(type_of(p) and ("content" in p or "tool_call" in p["type"]) for p in logged):
@@ -175,7 +174,7 @@ def read_dialect(message: Record, found: Findings) -> tuple[str, list[Record]]:
         calls = objects(message, "toolInvocations")
         older = [{"type": "tool-invocation", "toolInvocation": call} for call in calls]
         older += [{"type": "text", "text": message["content"]}] if message.get("content") else []
-        content = _interface_parts(objects(message, "parts") or older, found)
+        content = _vercel_ui_parts(objects(message, "parts") or older, found)
         rest = without(message, "parts", "toolInvocations", "reasoning")
         return "vercel", [rest | {"content": content}]
     if message.get("parts") is not None and message.get("content") is None:
@@ -183,5 +182,5 @@ def read_dialect(message: Record, found: Findings) -> tuple[str, list[Record]]:
         content = [part for each in logged for part in _gemini_part(each, found)]
         return "gemini", [without(message, "parts") | {"role": role or "user", "content": content}]
     if "role" not in message and "type" in message:
-        return "responses", _item(message, found)
+        return "responses", _responses_item(message, found)
     return "openai", [message]

@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.data.formats.parts import call_of, call_record
+from torchrl_actprm.data.parsing.parts import call_of, call_record
 from torchrl_actprm.data.values import Record, check_size, decode, python_literal, type_of
 
 Schemas = dict[str, Record]  # For each tool, the schema of each of its arguments.

@@ -6,21 +6,25 @@ from typing import Any
 
 from torchrl_actprm._errors import at
 from torchrl_actprm.data.conversation import Episode, Message
-from torchrl_actprm.data.formats import layouts
 from torchrl_actprm.data.formats.base import LogFormat
-from torchrl_actprm.data.formats.calls import flat_call, remove_padding
 from torchrl_actprm.data.formats.canonical import check_count, parse_episode, parse_message
-from torchrl_actprm.data.formats.columns import id_text, value_at
-from torchrl_actprm.data.formats.dialects import SAME_TURN, is_message
-from torchrl_actprm.data.formats.findings import Findings
-from torchrl_actprm.data.formats.masks import CUT_SHORT, is_cut_short, looks_like_mask, note_masks
-from torchrl_actprm.data.formats.messages import translate
-from torchrl_actprm.data.formats.outcomes import with_outcome
-from torchrl_actprm.data.formats.parts import text_of
-from torchrl_actprm.data.formats.schemas import properties_by_tool, read_tools
-from torchrl_actprm.data.formats.text import TextReader
-from torchrl_actprm.data.formats.turns import as_turns
-from torchrl_actprm.data.values import Record, check_size, embedded, folded, listed
+from torchrl_actprm.data.parsing import layouts
+from torchrl_actprm.data.parsing.columns import id_text, message_paths, value_at
+from torchrl_actprm.data.parsing.dialects import SAME_TURN, is_message
+from torchrl_actprm.data.parsing.findings import Findings
+from torchrl_actprm.data.parsing.masks import CUT_SHORT, is_cut_short, looks_like_mask, note_masks
+from torchrl_actprm.data.parsing.messages import translate
+from torchrl_actprm.data.parsing.outcomes import with_outcome
+from torchrl_actprm.data.parsing.parts import text_of
+from torchrl_actprm.data.parsing.text import TextReader
+from torchrl_actprm.data.parsing.tools import (
+    flat_call,
+    properties_by_tool,
+    read_tools,
+    remove_padding,
+)
+from torchrl_actprm.data.parsing.turns import as_turns
+from torchrl_actprm.data.values import Record, as_list, check_size, embedded, lower_keys
 
 _SYSTEM = ("system", "system_prompt", "instructions")
 _KEYS = {*layouts.LISTS, *_SYSTEM, *layouts.TRANSCRIPTS, *sum(layouts.PAIRS, ())}
@@ -36,8 +40,8 @@ class ChatLog(LogFormat):
     def matches(self, record: Any) -> bool:
         if isinstance(record, list):
             return any(is_message(each) and not layouts.holds_episode(each) for each in record[:1])
-        if (paths := self.file.columns.messages) is not None:
-            return any(value_at(record, path.strip()) is not None for path in paths.split(","))
+        if paths := message_paths(self.file.columns):
+            return any(value_at(record, path) is not None for path in paths)
         if not isinstance(record, dict):
             return False
         paired = any(isinstance(record.get(key), list) for key in sum(layouts.PAIRS, ()))
@@ -47,8 +51,8 @@ class ChatLog(LogFormat):
         return [record]
 
 
-def _translated(record: Record, found: Findings) -> list[tuple[str, Record]]:
-    """Each message, taken out of the record, with its place."""
+def _translate_messages(record: Record, found: Findings) -> list[tuple[str, Record]]:
+    """Take the messages out of the record, and return each in OpenAI's form, with its place."""
     ends_early = is_cut_short(record)
     check_count(logged := layouts.take_messages(record, found))
     numbered: list[tuple[str, Record]] = []
@@ -67,7 +71,7 @@ def _translated(record: Record, found: Findings) -> list[tuple[str, Record]]:
     return numbered
 
 
-def _messages(
+def _parse_turns(
     numbered: list[tuple[str, Record]], tools: list[Record], found: Findings
 ) -> tuple[Message, ...]:
     reader = TextReader([record for _, record in numbered], properties_by_tool(tools), found)
@@ -80,7 +84,7 @@ def _messages(
             found.notes[CUT_SHORT] += is_cut and not was_cut
             for each in [dict(record, weight=0)] if is_cut else reader.read(record):
                 if each.get("tool_calls") and not record.get("tool_calls"):
-                    each["tool_calls"] = [flat_call(c, found) for c in listed(each["tool_calls"])]
+                    each["tool_calls"] = [flat_call(c, found) for c in as_list(each["tool_calls"])]
                 messages.append(parse_message(each))
             was_cut = is_cut
     turns = as_turns(messages, continuing, found)
@@ -89,13 +93,13 @@ def _messages(
     return turns
 
 
-def _chat(record: Record, named_system: Any, found: Findings) -> Episode:
+def _parse_chat(record: Record, named_system: Any, found: Findings) -> Episode:
     record = layouts.with_usual_keys(record, found)
-    numbered = _translated(record, found)
+    numbered = _translate_messages(record, found)
     tools = [tool for key in ("tools", "functions") for tool in read_tools(record.pop(key, None))]
     tools = tools or read_tools(layouts.tools_elsewhere(record, found))
     tools = remove_padding([message for _, message in numbered], tools, found)
-    messages = _messages(numbered, tools or list(found.options.tools), found)
+    messages = _parse_turns(numbered, tools or list(found.options.tools), found)
     prompts = [text_of(record.pop(key, None), repr(key)) for key in _SYSTEM]
     if named_system is not None:
         prompts = [text_of(named_system, "the system prompt")]
@@ -110,7 +114,8 @@ def _chat(record: Record, named_system: Any, found: Findings) -> Episode:
 def parse_record(value: Any, found: Findings) -> Episode:
     """A record with a ``format_version`` is canonical, and so its text is not searched for tags."""
     check_size(value)
-    record = folded({"messages": value} if isinstance(value, list) else value, "an episode", _KEYS)
+    value = {"messages": value} if isinstance(value, list) else value
+    record = lower_keys(value, "an episode", _KEYS)
     named = found.options.named(record, "episode", "task", "system")
     record = with_outcome(record, found)
     for key in filter(looks_like_mask, record):
@@ -119,6 +124,6 @@ def parse_record(value: Any, found: Findings) -> Episode:
         if name := id_text(named.get(column)):
             record[key] = name
     if record.get("format_version") is None:
-        return _chat(record, named.get("system"), found)
+        return _parse_chat(record, named.get("system"), found)
     found.format = "canonical"
     return parse_episode(record | {"tools": embedded(record.get("tools"))})

@@ -5,17 +5,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.data.formats.columns import (
+from torchrl_actprm.data.parsing.columns import (
     MESSAGE_COLUMNS,
     Columns,
     cell_text,
     find,
     number_of,
-    plain,
+    snake_case,
 )
-from torchrl_actprm.data.formats.findings import Options
-from torchrl_actprm.data.formats.messages import ROLES
-from torchrl_actprm.data.formats.react import action_of
+from torchrl_actprm.data.parsing.findings import Options
+from torchrl_actprm.data.parsing.messages import ROLES
+from torchrl_actprm.data.parsing.react import action_of
 from torchrl_actprm.data.values import Record, embedded_or_literal, without
 
 ROLE_NAMES = ["role", "author_role", "author_type", "sender_role", "sender_type", "speaker_role"]
@@ -42,20 +42,21 @@ UNCLEAR = (
 def is_internal(row: Record) -> bool:
     """Whether a flag, a type or a visibility marks it as the staff's own note."""
     for key, cell in row.items():
-        if (flag := _PRIVACY.fullmatch(plain(key))) and number_of(cell) == (0 if flag[1] else 1):
+        name = snake_case(key)
+        if (flag := _PRIVACY.fullmatch(name)) and number_of(cell) == (0 if flag[1] else 1):
             return True
-        if _KIND.fullmatch(plain(key)) and isinstance(cell, str) and _NOTE.fullmatch(plain(cell)):
+        if _KIND.fullmatch(name) and isinstance(cell, str) and _NOTE.fullmatch(snake_case(cell)):
             return True
     return False
 
 
 def _role(key: str, cell: Any, agents: str | None) -> Any:
     """The chat role of a speaker. One that is not known stays as it is."""
-    speaker = plain(cell_text(cell))
+    speaker = snake_case(cell_text(cell))
     if agents is not None:
         known = ROLES.get(speaker) if ROLES.get(speaker) in ("system", "tool") else "user"
-        return "assistant" if speaker in map(plain, agents.split(",")) else known
-    if plain(key) == "inbound" and (inbound := number_of(cell)) is not None:
+        return "assistant" if speaker in map(snake_case, agents.split(",")) else known
+    if snake_case(key) == "inbound" and (inbound := number_of(cell)) is not None:
         return "user" if inbound else "assistant"
     return SPEAKERS.get(speaker, cell)
 
@@ -75,7 +76,7 @@ def renamed(row: Record, options: Options) -> Record:
         return row
     logged, text = named.get("role", row.get(speaker)), named.get("text", row.get(said))
     role = _role(speaker, logged, columns.agents)
-    keys = (plain(speaker), plain(said))
+    keys = (snake_case(speaker), snake_case(said))
     message = row
     if role != logged or not (keys in (("role", "content"), ("from", "value")) or "parts" in row):
         text = cell_text(text) if isinstance(text, int | float) else text
@@ -92,14 +93,14 @@ def renamed(row: Record, options: Options) -> Record:
 def chat_message(row: Record, options: Options) -> Record:
     message = dict(renamed(row, options))
     role = message.get(find(message, None, ("role", "from")) or "role")
-    if isinstance(role, str) and plain(role) not in _CHAT_ROLES:
+    if isinstance(role, str) and snake_case(role) not in _CHAT_ROLES:
         raise ActPRMError(
             f"its 'role' must be one of system, user, assistant and tool, or a word such as "
             f"customer or agent, not {role!r}; list the agent's names with --agents"
         )
-    for key in [key for key in message if plain(key) in ("tool_calls", "tool_call_id")]:
+    for key in [key for key in message if snake_case(key) in ("tool_calls", "tool_call_id")]:
         cell = message.pop(key)  # In a table these are text, and empty in most rows.
-        message[plain(key)] = None if cell == "" else embedded_or_literal(cell)
+        message[snake_case(key)] = None if cell == "" else embedded_or_literal(cell)
     return {key: cell for key, cell in message.items() if key.strip()}
 
 

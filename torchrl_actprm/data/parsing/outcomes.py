@@ -7,9 +7,9 @@ from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.conversation import Episode
-from torchrl_actprm.data.formats.columns import TRUTHS, cell_number, number_of, plain
-from torchrl_actprm.data.formats.findings import Findings
-from torchrl_actprm.data.values import Record, embedded, expect, nested, without
+from torchrl_actprm.data.parsing.columns import TRUTHS, cell_number, last_key, number_of, snake_case
+from torchrl_actprm.data.parsing.findings import Findings
+from torchrl_actprm.data.values import Record, embedded, expect, walk_fields, without
 
 VERDICTS = ("success", "resolved", "is_resolved", "is_success")
 _LABELS = ("label", "kto_tag")
@@ -29,14 +29,14 @@ _OUTCOME = re.compile(
 
 
 def looks_like_outcome(key: str) -> bool:
-    return _OUTCOME.fullmatch(plain(key)) is not None
+    return _OUTCOME.fullmatch(snake_case(key)) is not None
 
 
 def reward_of(value: Any, name: str) -> float | None:
     """A number, true or false, or a word such as "pass". An empty value is unknown."""
     if not isinstance(value, str):
         return expect(value, repr(name), int, float, bool, type(None))
-    reward = (TRUTHS | _WORDS).get(plain(value), cell_number(value))
+    reward = (TRUTHS | _WORDS).get(snake_case(value), cell_number(value))
     if reward is None and value.strip():
         raise ActPRMError(f"{name!r} should be a number or a verdict, not {value!r}")
     return reward
@@ -44,16 +44,16 @@ def reward_of(value: Any, name: str) -> float | None:
 
 def verdict_in_words(fields: Record) -> bool | None:
     """What a status or a result says. An error is a failure, unless one of those says otherwise."""
-    stated = {plain(key): value for key, value in fields.items()}
+    stated = {snake_case(key): value for key, value in fields.items()}
     for value in (stated[key] for key in _WORDED if isinstance(stated.get(key), str)):
-        if (word := _WORDS.get(plain(value[:20]))) is not None:
+        if (word := _WORDS.get(snake_case(value[:20]))) is not None:
             return bool(word)
     error = stated.get("error") or stated.get("exception")
     return False if error and str(error).lower() not in ("none", "null", "false", "0") else None
 
 
-def _flags(fields: Record) -> dict[str, bool]:
-    stated = {key: number_of(value) for key, value in fields.items() if plain(key) in VERDICTS}
+def _success_flags(fields: Record) -> dict[str, bool]:
+    stated = {key: number_of(value) for key, value in fields.items() if snake_case(key) in VERDICTS}
     return {key: bool(number) for key, number in stated.items() if number in (0, 1)}
 
 
@@ -65,21 +65,21 @@ def succeeded(episode: Episode, above: float | None = None) -> bool | None:
     """
     if above is not None and episode.reward is not None:
         return episode.reward > above
-    if flags := _flags(fields := json.loads(episode.extra)):
+    if flags := _success_flags(fields := json.loads(episode.extra)):
         return all(flags.values())
     return verdict_in_words(fields) if episode.reward is None else episode.reward >= 1
 
 
 def with_reward(fields: Record, reward: float) -> Record:
     """The fields with the outcome that the user chose, and without those that contradict it."""
-    wrong = (key for key, won in _flags(fields).items() if won != (reward >= 1))
+    wrong = (key for key, won in _success_flags(fields).items() if won != (reward >= 1))
     return without(fields, *wrong) | {"reward": reward}
 
 
 def _outcome_fields(record: Record) -> Iterator[tuple[str, str, Any]]:
     """The path, the name and the value of whatever may be an outcome, outermost first."""
-    for path, value in nested({k: v for k, v in record.items() if k != "reward"}):
-        name = plain(path.rpartition(".")[2])
+    for path, value in walk_fields({k: v for k, v in record.items() if k != "reward"}):
+        name = last_key(path)
         is_holder = name in _HOLDERS and isinstance(embedded(value), dict)
         is_outcome = looks_like_outcome(name) and value not in (None, "", [], {})
         if is_outcome and not is_holder:
@@ -106,7 +106,7 @@ def with_outcome(record: Record, found: Findings) -> Record:
         for path, name, value in fields:
             # A label of 0 or 1 may as well name a class.
             is_class = name == "label" and ("." in path or str(value).lower() not in TRUTHS)
-            is_held = _HOLDERS.issuperset(map(plain, path.split(".")[:-1]))
+            is_held = _HOLDERS.issuperset(map(snake_case, path.split(".")[:-1]))
             if reward is None and name == wanted and is_held and not is_class:
                 reward = number_of(value)
                 found.rewrites[f"episodes took their outcome from {path!r}"] += reward is not None
@@ -115,9 +115,8 @@ def with_outcome(record: Record, found: Findings) -> Record:
         found.rewrites["episodes failed, by their status, result or error"] += 1
         reward = 0.0
     for path, name, value in fields:
-        number = (
-            number_of(value) if name in (*VERDICTS, *_LABELS) and path not in VERDICTS else None
-        )
+        is_verdict = name in (*VERDICTS, *_LABELS) and path not in VERDICTS
+        number = number_of(value) if is_verdict else None
         unused = reward is None and not (worded and name in _WORDED)
         if unused or (number is not None and reward is not None and (number > 0) != (reward >= 1)):
             note = f"episodes have {path!r}, which may be an outcome and was not used"

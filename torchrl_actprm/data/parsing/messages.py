@@ -4,11 +4,11 @@ from itertools import groupby
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.data.formats.dialects import read_dialect
-from torchrl_actprm.data.formats.findings import Findings
-from torchrl_actprm.data.formats.masks import MASKS
-from torchrl_actprm.data.formats.parts import Part, is_result, read_part, result_text, text_of
-from torchrl_actprm.data.values import Record, expect, folded, listed, take, type_of
+from torchrl_actprm.data.parsing.dialects import read_dialect
+from torchrl_actprm.data.parsing.findings import Findings
+from torchrl_actprm.data.parsing.masks import MASKS
+from torchrl_actprm.data.parsing.parts import Part, is_result, read_part, result_text, text_of
+from torchrl_actprm.data.values import Record, as_list, expect, lower_keys, take, type_of
 
 ROLES = {
     **{role: role for role in ("system", "user", "assistant", "tool")},
@@ -30,7 +30,7 @@ def _parts(content: list[Any], found: Findings) -> list[Part]:
     return [part for each in content for part in read_part(each, found)]
 
 
-def _filled(message: Record, parts: list[Part]) -> Record:
+def _with_parts(message: Record, parts: list[Part]) -> Record:
     """The message with these texts, thoughts and calls."""
     text, previous = None, None
     for part in (part for part in parts if part.kind == "text"):
@@ -45,7 +45,7 @@ def _filled(message: Record, parts: list[Part]) -> Record:
     return message
 
 
-def _split(message: Record, parts: list[Part]) -> list[Record]:
+def _split_at_results(message: Record, parts: list[Part]) -> list[Record]:
     """A result is a message of its own. One inside an assistant's message ends a turn."""
     logged = take(message, "tool_calls", list) or []
     ids = [call.get("id") for call in logged if isinstance(call, dict) and call.get("id")]
@@ -54,13 +54,13 @@ def _split(message: Record, parts: list[Part]) -> list[Record]:
     calls = [Part("call", call) for call in logged]
     results = [part.value for part in parts if part.kind == "result"]
     if message["role"] != "assistant" or not results:
-        filled = _filled(message, calls + parts)
+        filled = _with_parts(message, calls + parts)
         empty = filled["content"] is None and "tool_calls" not in filled
         return results if results and empty else [*results, filled]
     messages: list[Record] = []
     for are_results, grouped in groupby(parts + calls, key=lambda part: part.kind == "result"):
         run = list(grouped)
-        messages += [part.value for part in run] if are_results else [_filled(message, run)]
+        messages += [part.value for part in run] if are_results else [_with_parts(message, run)]
         message.pop("reasoning_content", None)
     return messages
 
@@ -79,8 +79,8 @@ def _normalised(message: Record, found: Findings) -> list[Record]:
             raise ActPRMError(f"{key!r} is not supported; a message's text belongs in 'content'")
     for key, kind in (("images", "image"), ("audio", "audio")):
         if message.get(key):
-            media = [{"type": kind} for _ in listed(message.pop(key))]
-            message["content"] = listed(message.get("content")) + media
+            media = [{"type": kind} for _ in as_list(message.pop(key))]
+            message["content"] = as_list(message.get("content")) + media
     if (field_name := next((k for k in _THOUGHTS if message.get(k) is not None), None)) is not None:
         message["reasoning_content"] = text_of(message.pop(field_name), repr(field_name))
     content = message.get("content")
@@ -89,11 +89,11 @@ def _normalised(message: Record, found: Findings) -> list[Record]:
             message["tool_call_id"] = message.pop("id")
         return [message | {"content": result_text(content)}]
     if isinstance(content, list):
-        return _split(message, _parts(content, found))
+        return _split_at_results(message, _parts(content, found))
     return [message | {"content": text_of(content)}]
 
 
-def _is_plain(record: Any) -> bool:
+def _is_openai(record: Any) -> bool:
     """Whether it is OpenAI's own, as most messages are. Then no dialect need be asked."""
     if type_of(record, "role") not in ROLES or not record.keys() <= _PLAIN_KEYS:
         return False
@@ -102,9 +102,9 @@ def _is_plain(record: Any) -> bool:
 
 
 def translate(record: Any, found: Findings) -> list[Record]:
-    if _is_plain(record):
+    if _is_openai(record):
         return _normalised(dict(record), found)
-    message = folded(record, "a message", _KEYS)
+    message = lower_keys(record, "a message", _KEYS)
     for camel, name in (("toolCalls", "tool_calls"), ("toolCallId", "tool_call_id")):
         if camel in message:
             message.setdefault(name, message.pop(camel))

@@ -5,12 +5,18 @@ from collections import defaultdict
 from itertools import pairwise
 from typing import Any
 
-from torchrl_actprm.data.formats.columns import cell_text, episode_names, may_name_episode, plain
-from torchrl_actprm.data.formats.dialects import is_message
-from torchrl_actprm.data.formats.messages import ROLES
-from torchrl_actprm.data.formats.speakers import ROLE_NAMES, SPEAKERS, TEXT_NAMES
 from torchrl_actprm.data.formats.tables import SOUNDS_LATER
-from torchrl_actprm.data.values import as_rows, embedded, first_of, nested
+from torchrl_actprm.data.parsing.columns import (
+    cell_text,
+    episode_names,
+    last_key,
+    may_name_episode,
+    snake_case,
+)
+from torchrl_actprm.data.parsing.dialects import is_message
+from torchrl_actprm.data.parsing.messages import ROLES
+from torchrl_actprm.data.parsing.speakers import ROLE_NAMES, SPEAKERS, TEXT_NAMES
+from torchrl_actprm.data.values import as_rows, embedded, first_of, walk_fields
 
 Flags = dict[str, Any]
 Fields = dict[str, list[Any]]  # The values that a list's items have at each path.
@@ -40,16 +46,16 @@ def shape(value: Any, depth: int = 3) -> str:
 
 def _fields(items: list[Any]) -> Fields:
     fields: Fields = defaultdict(list)
-    for path, value in (field for item in items[:500] for field in nested(item)):
+    for path, value in (field for item in items[:500] for field in walk_fields(item)):
         if value not in (None, "", []):
             fields[path].append(value)
     return dict(fields)
 
 
-def _named(fields: Fields, column: str, *taken: str | None) -> str | None:
+def _likely_path(fields: Fields, column: str, *taken: str | None) -> str | None:
     """The commonest path that has one of the column's likely names."""
     names = [name + plural for plural in ("", "s") for name in _NAMES[column]]
-    last = {path: plain(path.rpartition(".")[2]) for path in fields if path not in taken}
+    last = {path: last_key(path) for path in fields if path not in taken}
     paths = [path for path, name in last.items() if name in names]
     paths = [p for p in paths if column != "text" or not isinstance(fields[p][0], dict)]
     return min(paths, key=lambda p: (-len(fields[p]), names.index(last[p])), default=None)
@@ -60,9 +66,12 @@ def _message_flags(fields: Fields) -> Flags | None:
     texts = {p: values for p, values in fields.items() if all(isinstance(v, str) for v in values)}
 
     def likeness(path: str) -> tuple[int, bool, float]:
-        roles = {_KNOWN.get(plain(value[:30])) for value in texts[path]} & {"user", "assistant"}
+        roles = {_KNOWN.get(snake_case(value[:30])) for value in texts[path]} & {
+            "user",
+            "assistant",
+        }
         changes = sum(a != b for a, b in pairwise(texts[path])) / max(map(len, texts.values()))
-        return len(roles), plain(path.rpartition(".")[2]) in ROLE_NAMES, changes
+        return len(roles), last_key(path) in ROLE_NAMES, changes
 
     few = (p for p, v in texts.items() if 1 < len(set(v)) < 12 and max(map(len, v)) < 50)
     role = max(few, key=likeness, default=None)
@@ -71,30 +80,29 @@ def _message_flags(fields: Fields) -> Flags | None:
     ):
         return None
     longest = max(texts, key=lambda path: (path != role, sum(map(len, texts[path]))))
-    flags: Flags = {"role": role, "text": _named(fields, "text", role) or longest}
-    roles = {name: _KNOWN.get(plain(name)) for name in texts[role]}
+    flags: Flags = {"role": role, "text": _likely_path(fields, "text", role) or longest}
+    roles = {name: _KNOWN.get(snake_case(name)) for name in texts[role]}
     if None in roles.values() or "assistant" not in roles.values():
         known = [name for name, role in roles.items() if role == "assistant"]
         others = [name for name, role in roles.items() if role not in ("user", "tool")]
         others = others[1:] if others == list(roles) else others  # A user speaks first.
         guess = max(others, key=texts[role].count, default="")
         flags |= {"agents": ",".join(known) or guess, "speakers": list(roles)}
-    return flags | {"calls": _named(fields, "calls"), "thought": _named(fields, "thought")}
+    return flags | {
+        "calls": _likely_path(fields, "calls"),
+        "thought": _likely_path(fields, "thought"),
+    }
 
 
 def _step_flags(fields: Fields) -> Flags | None:
     fields = {path: values for path, values in fields.items() if isinstance(values[0], str | dict)}
-    action = _named(fields, "action")
-    if action is None or (seen := _named(fields, "observation", action)) is None:
+    action = _likely_path(fields, "action")
+    if action is None or (seen := _likely_path(fields, "observation", action)) is None:
         return None
     follows = list(fields).index(seen) > list(fields).index(action) or SOUNDS_LATER.search(seen)
     order = "observation-follows" if follows else "no-observation-follows"
-    return {
-        "observation": seen,
-        "action": action,
-        "thought": _named(fields, "thought"),
-        order: True,
-    }
+    thought = _likely_path(fields, "thought")
+    return {"observation": seen, "action": action, "thought": thought, order: True}
 
 
 def _list_flags(path: str, items: list[Any], record: Fields) -> Flags | None:
@@ -104,54 +112,47 @@ def _list_flags(path: str, items: list[Any], record: Fields) -> Flags | None:
     fields = _fields(items)
     for inner, values in ({"": items} | fields).items():
         if all(is_message(v) and v.keys() & {"content", "parts", "value"} for v in values):
-            roles = {plain(cell_text(first_of(value, "role", "from"))) for value in values}
+            roles = {snake_case(cell_text(first_of(value, "role", "from"))) for value in values}
             if roles <= {"", *_KNOWN} and len(values) > 1:
                 return {"messages": f"{path}.{inner}".rstrip(".")}
     if (flags := _message_flags(fields)) is None and (flags := _step_flags(fields)) is not None:
-        texts = {
-            key: values
-            for key, values in record.items()
-            if isinstance(values[0], str) and " " in values[0]
-        }
-        path = ",".join(filter(None, (_named(texts, "task"), path)))
+        texts = {key: v for key, v in record.items() if isinstance(v[0], str) and " " in v[0]}
+        path = ",".join(filter(None, (_likely_path(texts, "task"), path)))
     return None if flags is None else {"messages": path} | flags
 
 
-def _flags(records: list[Any]) -> Flags | None:
+def _items_in(values: list[Any]) -> list[Any]:
+    lists = (embedded(as_rows(value)) for value in values)
+    return [item for each in lists if isinstance(each, list) for item in each]
+
+
+def _guess_flags(records: list[Any]) -> Flags | None:
     values = list(records[0].values()) if isinstance(records[0], dict) else []
     if len(values) > 1 and {shape(v, 1) for v in values} == {shape(values[0], 1)} != {"..."}:
-        return _flags(values)  # It holds the episodes by their ids.
+        return _guess_flags(values)  # It holds the episodes by their ids.
     fields = _fields(records)
-    lists = {
-        path: [
-            item
-            for value in map(embedded, map(as_rows, values))
-            if isinstance(value, list)
-            for item in value
-        ]
-        for path, values in fields.items()
-    }
+    lists = {path: _items_in(values) for path, values in fields.items()}
     if (flags := _message_flags(fields)) is None:
         for path in sorted(filter(lists.get, lists), key=lambda p: -len(str(lists[p][:500]))):
             wrapped = isinstance(lists[path][0], dict) and len(records) == 1 and "." not in path
-            flags = _list_flags(path, lists[path], fields) or (
-                _flags(lists[path]) if wrapped else None
-            )
+            flags = _list_flags(path, lists[path], fields)
+            if flags is None and wrapped:
+                flags = _guess_flags(lists[path])
             if flags is not None and "messages" in flags:
                 return flags
     if (flags := flags or _step_flags(fields)) is None:
         return None
-    ids = [p for p in fields if may_name_episode(p) or episode_names([p.rpartition(".")[2]])]
+    ids = [p for p in fields if may_name_episode(p) or episode_names([last_key(p)])]
     ids = [path for path in ids if len(set(map(str, fields[path]))) < len(fields[path])]
     if "no-observation-follows" in flags and not ids:  # Each record is a question and its answer.
-        asked = [path for path in fields if plain(path) in _SEEN.split()] or [flags["observation"]]
-        return {"messages": ",".join([*asked, flags["action"]])}
+        asked = [path for path in fields if snake_case(path) in _SEEN.split()]
+        return {"messages": ",".join([*(asked or [flags["observation"]]), flags["action"]])}
     return flags | {"episode": next(iter(episode_names(ids) or ids), None)}
 
 
 def advice(refused: Any, records: list[Any]) -> str:
     """What to add to the refusal of a record, given the first records of its file."""
-    flags, words = _flags(records) or {}, list[str]()
+    flags, words = _guess_flags(records) or {}, list[str]()
     if flags == {"messages": "messages"}:  # It was looked for there, so the fault is another.
         return ""
     speakers = flags.pop("speakers", None)

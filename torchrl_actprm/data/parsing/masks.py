@@ -5,12 +5,12 @@ from functools import lru_cache
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.data.formats.columns import number_of, plain
-from torchrl_actprm.data.formats.findings import Findings
+from torchrl_actprm.data.parsing.columns import number_of, snake_case
+from torchrl_actprm.data.parsing.findings import Findings
 from torchrl_actprm.data.values import Record, first_of
 
-_OURS = ("loss", "weight")
-MASKS = (*_OURS, "train", "training", "loss_weight", "loss_scale")
+_CANONICAL_MASKS = ("loss", "weight")
+MASKS = (*_CANONICAL_MASKS, "train", "training", "loss_weight", "loss_scale")
 _MASK = re.compile(r"(\w+_)?(masks?|masked|train(able|ed|ing)?|loss|weights?|ignored?)(_\w+)?")
 CUT_SHORT = "replies were cut short by a token limit, a filter or an error, and are only context"
 # Where a message or a response says why the model stopped, and the reasons that mean too early.
@@ -18,7 +18,7 @@ _ENDS = ("finish_reason", "finishReason", "stop_reason", "stopReason", "done_rea
 _HOLDERS = ["choices.0", "candidates.0", "response_metadata", "kwargs.response_metadata"]
 _HOLDERS += ["data.response_metadata"]
 _REASONS = (*_ENDS, *(f"{h}.{end}" for h in _HOLDERS for end in _ENDS), "incomplete_details.reason")
-_TELLING = {"is_truncated", "status", *(path.partition(".")[0] for path in _REASONS)}
+_END_FIELDS = {"is_truncated", "status", *(path.partition(".")[0] for path in _REASONS)}
 _TOO_EARLY = re.compile(
     r"(model_)?length|max_(output_)?tokens|model_context_window_exceeded|content_filter(ed)?|"
     r"safety|recitation|prohibited_content|malformed_function_call|error|aborted"
@@ -27,13 +27,11 @@ _TOO_EARLY = re.compile(
 
 def is_cut_short(record: Any) -> bool:
     """Whether this message, or the reply that this response holds, ended before its time."""
-    if not isinstance(record, dict) or _TELLING.isdisjoint(record):
+    if not isinstance(record, dict) or _END_FIELDS.isdisjoint(record):
         return False
-    if record.get("is_truncated") is True or (
-        "type" in record and record.get("status") == "incomplete"
-    ):
-        return True
-    return _TOO_EARLY.fullmatch(plain(str(first_of(record, *_REASONS)))) is not None
+    is_incomplete = "type" in record and record.get("status") == "incomplete"
+    reason = snake_case(str(first_of(record, *_REASONS)))
+    return is_incomplete or record.get("is_truncated") is True or bool(_TOO_EARLY.fullmatch(reason))
 
 
 def cut_mark(response: Any) -> Record:
@@ -43,7 +41,7 @@ def cut_mark(response: Any) -> Record:
 
 @lru_cache(maxsize=1024)
 def looks_like_mask(key: str) -> bool:
-    return _MASK.fullmatch(plain(key)) is not None
+    return _MASK.fullmatch(snake_case(key)) is not None
 
 
 def note_masks(message: Record, found: Findings) -> None:
@@ -59,7 +57,7 @@ def note_masks(message: Record, found: Findings) -> None:
 def take_mask(message: Record) -> bool:
     """Whether a turn is trained on. ``loss`` and ``weight``, which we write, are removed."""
     marks = [number_of(message[key]) for key in MASKS if key in message]
-    for key in _OURS:
+    for key in _CANONICAL_MASKS:
         if (mark := message.pop(key, None)) not in (None, "") and number_of(mark) not in (0, 1):
             raise ActPRMError(f"{key!r} should be a whole number, 0 or 1, but is {mark!r}")
     return 0 not in marks

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 
 from torchrl_actprm.data.conversation import Episode, Message
-from torchrl_actprm.data.formats.findings import Findings
-from torchrl_actprm.data.formats.masks import CUT_SHORT
+from torchrl_actprm.data.parsing.findings import Findings
+from torchrl_actprm.data.parsing.masks import CUT_SHORT
 from torchrl_actprm.data.tool_calls import arguments_of
 from torchrl_actprm.data.values import dumps
 
@@ -97,11 +97,11 @@ class ThreadFinder:
             request = replace(request, continues=True)
         elif call in self._seen:  # Two layers logged the same call.
             return self._seen[call], request
-        elif (thread := _take(self._unclaimed, whole)) is not None:  # A later call came first.
+        elif (thread := _pop_thread(self._unclaimed, whole)) is not None:  # Its sequel came first.
             self._seen |= {call: thread} if scope else {}
             return thread, request
         else:
-            thread = self._extended(history)
+            thread = self._thread_to_extend(history)
         self._ends.setdefault(whole, []).append(thread)
         self._seen |= {call: thread} if scope else {}
         self._latest |= dict.fromkeys(filter(None, (scope, request.reply_id)), (thread, whole))
@@ -110,11 +110,11 @@ class ThreadFinder:
             self.survey.branched |= {first, thread}
         return thread, request
 
-    def _extended(self, history: list[int]) -> int:
+    def _thread_to_extend(self, history: list[int]) -> int:
         """The thread that ends with the most of this history, or else a new one."""
         skipped = []
         for end in reversed(history):
-            if (thread := _take(self._ends, end)) is not None:
+            if (thread := _pop_thread(self._ends, end)) is not None:
                 break
             skipped.append(end)
         else:
@@ -124,7 +124,7 @@ class ThreadFinder:
         return thread
 
 
-def _take(threads: dict[int, list[int]], key: int) -> int | None:
+def _pop_thread(threads: dict[int, list[int]], key: int) -> int | None:
     if key not in threads:
         return None
     thread = threads[key].pop()
@@ -145,7 +145,8 @@ class Thread:
         self._longest: Request | None = None
         self._replies: dict[int, Message] = {}  # By the turn's number.
         self._thoughts: dict[int, str] = {}
-        self._requests, self._cut, self._reward = 0, 0, list[float]()
+        self._reward: float | None = None
+        self._requests = self._cut = 0
 
     def add(self, request: Request) -> None:
         episode, longest = request.episode, self._longest
@@ -160,7 +161,7 @@ class Thread:
             self._longest = replace(request, episode=episode)
         self._requests += 1
         self._cut += request.found.notes.pop(CUT_SHORT, 0)
-        self._reward = self._reward if episode.reward is None else [episode.reward]
+        self._reward = self._reward if episode.reward is None else episode.reward
 
     def record(self, found: Findings) -> Episode | None:
         if (longest := self._longest) is None:
@@ -179,6 +180,6 @@ class Thread:
         found.notes.update({**longest.found.notes, CUT_SHORT: self._cut})
         found.rewrites.update(longest.found.rewrites)
         found.rewrites["requests were folded into a longer one"] += self._requests - 1
-        reward = next(iter(self._reward), None) if episode.reward is None else episode.reward
+        reward = self._reward if episode.reward is None else episode.reward
         name = longest.session if episode.id is None and self._requests > 1 else episode.id
         return replace(episode, messages=tuple(messages), reward=reward, id=name)

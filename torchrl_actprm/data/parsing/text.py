@@ -6,18 +6,50 @@ Only an assistant's text is searched, so a tag or a label inside an observation 
 import re
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.data.formats import code_blocks, react
-from torchrl_actprm.data.formats.dialects import ANSWER
-from torchrl_actprm.data.formats.findings import Findings
-from torchrl_actprm.data.formats.masks import MASKS
-from torchrl_actprm.data.formats.tags import Schemas, tagged_calls
+from torchrl_actprm.data.parsing import react
+from torchrl_actprm.data.parsing.dialects import ANSWER
+from torchrl_actprm.data.parsing.findings import Findings
+from torchrl_actprm.data.parsing.masks import MASKS
+from torchrl_actprm.data.parsing.tags import Schemas, tagged_calls
 from torchrl_actprm.data.values import Record
 
+_THOUGHT = re.compile(r"\s*\**(?:thought|think|discussion)(?: ?\d+)?\**(?::(?:\*\*)?|\n)", re.I)
+_TAGS = r"execute\w*|command|solution|mswea_bash_command|code(?=>\r?\n)"
+_BLOCK = re.compile(rf"(```+)([\w+-]*)[ \t]*\r?\n.*?\n[ \t]*\1|<({_TAGS})>.*?</\3>", re.S)
+_ACTION_LABEL = re.compile(r"(?:^|\s)\**(?:action|act|final[ _]answer)(?: ?\d+)?\**:", re.I)
+_SHELLS = ("bash", "sh", "shell", "mswea_bash_command")
 _THINK = re.compile(r"\s*<think>(.*?)</think>|(.*?)^</think>$", re.I | re.S | re.M)
-_RESULTS = re.compile(r"\s*<tool_response>\n?(.*?)\n?</tool_response>\s*", re.I | re.S)
+_TAGGED_RESULTS = re.compile(r"\s*<tool_response>\n?(.*?)\n?</tool_response>\s*", re.I | re.S)
 _NEXT_RESULT = re.compile(r"\n?</tool_response>\s*<tool_response>\n?", re.I)
-_RESULT_LABEL = re.compile(r"(?:OBSERVATION|EXECUTION RESULT of \[.*?\]|FUNCTION RESPONSE):\s?")
+_RESULT = re.compile(r"(?:OBSERVATION|EXECUTION RESULT of \[.*?\]|FUNCTION RESPONSE):\s?")
 _IF_PROSE = "if that is prose, name the format, as in --format openai"
+
+
+def _split_at_block(text: str) -> tuple[str, str] | None:
+    """The thought, and the action: the first shell block, or else the last block, and the rest."""
+    if not (blocks := list(_BLOCK.finditer(text))):
+        return None
+    start = next((block for block in blocks if block[2] in _SHELLS), blocks[-1]).start()
+    label = _THOUGHT.match(text)
+    return text[label.end() if label else 0 : start].strip(), text[start:].strip()
+
+
+def _has_action_label(text: str) -> bool:
+    """Whether ReAct's label says where the action starts. Lines of code are no labels."""
+    return _ACTION_LABEL.search(_BLOCK.sub("", text)) is not None
+
+
+def _is_thought_and_block(text: str) -> bool:
+    marked = _THOUGHT.match(text) is not None or "```mswea_bash_command" in text
+    return marked and _BLOCK.search(text) is not None and not _has_action_label(text)
+
+
+def _split_at_tag(text: str, tag: str) -> tuple[str, str] | None:
+    """The thought, and the action: the last pair of these tags, with what is between them."""
+    name = re.escape(tag.strip("<>/ "))
+    if (found := re.fullmatch(rf"(.*)(<{name}>.*?</{name}>)(.*)", text, re.S | re.I)) is None:
+        return None
+    return "\n".join(filter(None, (found[1].strip(), found[3].strip()))), found[2]
 
 
 class TextReader:
@@ -38,7 +70,7 @@ class TextReader:
             named is not None or self._short or any(map(react.is_react, texts))
         )
         self._blocks = "code" in (named or ()) or (
-            self._labels and any(map(code_blocks.is_thought_and_block, texts))
+            self._labels and any(map(_is_thought_and_block, texts))
         )
         self._thinks = self._react and (self._short or any(map(react.has_thought, texts)))
         self._previous: list[Record] = []
@@ -61,7 +93,7 @@ class TextReader:
             self._previous = [message]
         return self._previous
 
-    def _rewrote(self, label: str, what: str) -> None:
+    def _record_rewrite(self, label: str, what: str) -> None:
         self.label = label
         self._found.rewrites[what] += 1
 
@@ -73,7 +105,7 @@ class TextReader:
             if text.lstrip().lower().startswith("<think>"):
                 raise ActPRMError("its <think> is never closed")
             return message
-        self._rewrote("inline tags", "thoughts were taken out of <think> tags")
+        self._record_rewrite("inline tags", "thoughts were taken out of <think> tags")
         return message | {
             "reasoning_content": (thought[1] or thought[2] or "").strip(),
             "content": text[thought.end() :].strip() or None,
@@ -85,37 +117,36 @@ class TextReader:
             return [message]
         around, calls = tagged_calls(text, self._schemas) if self._tags else (text, [])
         if calls:
-            self._rewrote("inline tags", "turns had calls between tags in their text")
+            self._record_rewrite("inline tags", "turns had calls between tags in their text")
             text, self._calls_were_text = around, True
             message = message | {"content": text or None, "tool_calls": calls}
         elif (split := self._thought_and_action(text)) is not None:
-            self._rewrote("marked actions", "turns were split into a thought and an action")
+            self._record_rewrite("marked actions", "turns were split into a thought and an action")
             thought = {"reasoning_content": split[0]} if split[0] else {}
             return [_merged(message, thought | {"content": split[1]})]
         text = react.with_long_labels(text) if self._short else text
-        if not self._labels or not (
-            react.is_react(text) or (self._react and react.is_transcript(text))
-        ):
+        is_react = react.is_react(text) or (self._react and react.is_transcript(text))
+        if not (self._labels and is_react):
             return [message]
-        self._rewrote("ReAct", "turns had ReAct's labels, which were removed")
+        self._record_rewrite("ReAct", "turns had ReAct's labels, which were removed")
         first, *rest = react.turns_in(text)
         if self._found.options.markup is None:
-            self._doubt(first, rest)
+            self._warn_if_prose(first, rest)
         marks = {key: message[key] for key in MASKS if key in message}
         later = (turn | marks if turn["role"] == "assistant" else turn for turn in rest)
         return [_merged(message, first), *later]
 
     def _thought_and_action(self, text: str) -> tuple[str, str] | None:
         if (tag := self._found.options.columns.action_tag) is not None:
-            if (split := code_blocks.split_at_tag(text, tag)) is not None:
+            if (split := _split_at_tag(text, tag)) is not None:
                 self._found.options.used.add("action_tag")
                 return split
             self._found.notes[f"turns have no <{tag}>, so all their text is the action"] += 1
-        if not self._blocks or (self._labels and code_blocks.has_action_label(text)):
+        if not self._blocks or (self._labels and _has_action_label(text)):
             return None
-        return code_blocks.split_at_block(text)
+        return _split_at_block(text)
 
-    def _doubt(self, first: Record, rest: list[Record]) -> None:
+    def _warn_if_prose(self, first: Record, rest: list[Record]) -> None:
         if rest:
             note = f"assistant messages were split into turns at 'Observation:'; {_IF_PROSE}"
             self._found.notes[note] += 1
@@ -126,18 +157,13 @@ class TextReader:
         """A message that only passes on what the action before it returned, as that result."""
         text = message.get("content") or ""
         answers = calls or message["role"] == "tool"
-        if self._tags and answers and (tagged := _RESULTS.fullmatch(text)):
+        if self._tags and answers and (tagged := _TAGGED_RESULTS.fullmatch(text)):
             texts = _NEXT_RESULT.split(tagged[1], len(calls) - 1) if len(calls) > 1 else [tagged[1]]
             return [message | {"role": "tool", "content": each} for each in texts]
         if message["role"] == "tool":
             return [message]
         seen = react.observation_in(text) if self._react or self.label == "ReAct" else None
-        if (
-            seen is None
-            and calls
-            and self._calls_were_text
-            and (label := _RESULT_LABEL.match(text))
-        ):
+        if seen is None and calls and self._calls_were_text and (label := _RESULT.match(text)):
             seen = text[label.end() :]
         if seen is None:
             return [message]

@@ -3,7 +3,7 @@
 import re
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.data.formats.parts import call_of
+from torchrl_actprm.data.parsing.parts import call_of
 from torchrl_actprm.data.values import Record, embedded_or_literal
 
 _NAMES = "thought|action[ _]input|action|observation|final[ _]answer"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.data.formats.columns import cell_number
+from torchrl_actprm.data.parsing.columns import cell_number
 
 _DAY_AND_MONTH = re.compile(r"(?<![\d/.:-])(\d{1,2})([/.-]) ?(\d{1,2})\2 ?\d{2,4}(?!\d)")
 # The date parser takes almost any number for a day, so a time must have a year or a clock.

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.data.formats.findings import Findings
+from torchrl_actprm.data.parsing.findings import Findings
 from torchrl_actprm.data.values import (
     Record,
+    as_list,
     dumps,
     embedded_or_literal,
     expect,
     first_of,
-    listed,
     objects,
     type_of,
     without,
@@ -96,6 +96,9 @@ _MEDIA = re.compile(
     r"inline|encrypted)(?:[_-]?(?:url|data|file|content))?",
     re.I,
 )
+_MEDIA_NAMES = {"image": "image", "screenshot": "image", "audio": "audio", "video": "video"}
+_MEDIA_NAMES |= {"encrypted": "encrypted text"}
+_CONTENT_TYPES = {*_TEXTS, "image", "document", "audio", "media"}
 UNSEEN_PARTS = ("source", "data-", "tool-approval-")  # The Vercel AI SDK sends these to no model.
 PLACEHOLDER = re.compile(r"\[(?:image|audio|video|file|encrypted text) not shown\]")
 SERVER_CALLS = "calls that the provider ran itself became ordinary calls with results"
@@ -103,7 +106,7 @@ SERVER_CALLS = "calls that the provider ran itself became ordinary calls with re
 
 @dataclass(frozen=True)
 class Part:
-    """A ``text``, ``thought``, ``call`` or ``result``. A glued text adds no line end."""
+    """A ``text``, ``thought``, ``call`` or ``result``. No line end goes around a ``glued`` text."""
 
     kind: str
     value: Any
@@ -116,9 +119,8 @@ def call_record(name: Any, arguments: Any, identity: Any = None) -> Record:
 
 def result_record(content: Any, identity: Any, *, name: Any = None, failed: Any = False) -> Record:
     result = {"role": "tool", "tool_call_id": identity, "content": result_text(content)}
-    return (
-        result | ({} if name is None else {"name": name}) | ({"is_error": True} if failed else {})
-    )
+    result |= {} if name is None else {"name": name}
+    return result | {"is_error": True} if failed else result
 
 
 def thought_parts(text: Any, found: Findings) -> list[Part]:
@@ -136,9 +138,8 @@ def _placeholder(part: Any) -> str | None:
     for name in [type_of(part)] if "type" in part else keys:
         if media := _MEDIA.fullmatch(name):
             mime = first_of(part, "mediaType", "mimeType", "mime_type", f"{name}.mimeType")
-            kind = re.search("image|screenshot|audio|video|encrypted|$", f"{media[1]} {mime}")
-            names = {"": "file", "screenshot": "image", "encrypted": "encrypted text"}
-            return f"[{names.get(kind[0], kind[0])} not shown]"  # type: ignore[index]
+            kind = re.search("|".join(_MEDIA_NAMES), f"{media[1]} {mime}")
+            return f"[{_MEDIA_NAMES[kind[0]] if kind else 'file'} not shown]"
     return None
 
 
@@ -163,16 +164,10 @@ def text_of(content: Any, what: str = "'content'") -> str | None:
 
 def result_text(content: Any) -> str | None:
     """A tool may have returned any JSON value, such as a list of things whose type is "file"."""
-    kinds = {type_of(each) for each in listed(content)}
+    kinds = {type_of(each) for each in as_list(content)}
     if kinds & {"image_url", "input_image", "input_file", "computer_screenshot"}:
-        return text_of(listed(content))
-    is_parts = isinstance(content, list) and kinds & {
-        *_TEXTS,
-        "image",
-        "document",
-        "audio",
-        "media",
-    }
+        return text_of(as_list(content))
+    is_parts = isinstance(content, list) and kinds & _CONTENT_TYPES
     return text_of(content) if is_parts or isinstance(content, str | None) else dumps(content)
 
 
@@ -187,7 +182,7 @@ def call_of(value: Any) -> Record | None:
 
 def stated_calls(value: Any) -> list[Record]:
     """The calls in a turn or a part that holds nothing else."""
-    calls = list(map(call_of, listed(embedded_or_literal(value))))
+    calls = list(map(call_of, as_list(embedded_or_literal(value))))
     if not calls or None in calls:
         raise ActPRMError("a function_call turn should be JSON with 'name' and 'arguments'")
     return list(filter(None, calls))
@@ -209,13 +204,12 @@ def _call(block: Record) -> Part:
 def _result(block: Record, dialect: str) -> Part:
     output = first_of(block, *_RESULT, type_of(block))
     failed = block.get("is_error") or block.get("isError") or block.get("errorText")
+    is_wrapped = type_of(output) in _WRAPPED and output.keys() & {"value", "reason"}
     if dialect == "bedrock":
         pieces = objects(block, "content")
         output = "\n".join(part_text(p) if "json" not in p else dumps(p["json"]) for p in pieces)
         failed = block.get("status") == "error"
-    elif (
-        dialect == "vercel" and type_of(output) in _WRAPPED and output.keys() & {"value", "reason"}
-    ):
+    elif dialect == "vercel" and is_wrapped:
         output, failed = first_of(output, "value", "reason"), output["type"].startswith("error")
     elif dialect == "anthropic" and isinstance(output, list):  # A search's pages come twice.
         output = [without(e, "encrypted_content") if isinstance(e, dict) else e for e in output]

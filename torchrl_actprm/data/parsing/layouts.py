@@ -4,28 +4,29 @@ from itertools import cycle
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm.data.formats import react, speakers
-from torchrl_actprm.data.formats.columns import (
+from torchrl_actprm.data.parsing import react, speakers
+from torchrl_actprm.data.parsing.columns import (
     MESSAGE_COLUMNS,
     STEP_COLUMNS,
     cell_text,
     find,
-    plain,
+    last_key,
+    message_paths,
     value_at,
 )
-from torchrl_actprm.data.formats.dialects import is_message
-from torchrl_actprm.data.formats.findings import Findings
-from torchrl_actprm.data.formats.replies import replies_in
+from torchrl_actprm.data.parsing.dialects import is_message
+from torchrl_actprm.data.parsing.findings import Findings
+from torchrl_actprm.data.parsing.replies import replies_in
 from torchrl_actprm.data.values import (
     Record,
+    as_list,
     as_rows,
     embedded,
     expect,
     first_of,
-    listed,
-    nested,
     objects,
     type_of,
+    walk_fields,
     without,
 )
 
@@ -76,10 +77,10 @@ def with_usual_keys(record: Record, found: Findings) -> Record:
     if record.get("contents") is not None:
         found.recognise("gemini")
         system = first_of(record, *_GEMINI_SYSTEM, *(f"config.{key}" for key in _GEMINI_SYSTEM))
-        contents = listed(embedded(record["contents"]))
+        contents = as_list(embedded(record["contents"]))
         record = without(record, "contents", "config", *_GEMINI_SYSTEM) | {
             "messages": [{"parts": [each]} if isinstance(each, str) else each for each in contents],
-            "system": listed(system.get("parts", system)) if isinstance(system, dict) else system,
+            "system": as_list(system.get("parts", system)) if isinstance(system, dict) else system,
             "tools": first_of(record, "tools", "config.tools"),
         }
     if record.get("toolConfig") is not None:
@@ -91,10 +92,10 @@ def with_usual_keys(record: Record, found: Findings) -> Record:
     return record
 
 
-def _mapped(items: list[Any], before: list[Any], found: Findings) -> list[Any]:
+def _extend_messages(items: list[Any], before: list[Any], found: Findings) -> list[Any]:
     """The messages so far, and those of a list of messages, of steps, or of texts in turn."""
     options, columns = found.options, found.options.columns
-    items = [each for item in items for each in listed(item)]  # ms-swift lists pairs of texts.
+    items = [each for item in items for each in as_list(item)]  # ms-swift lists pairs of texts.
     if all(isinstance(item, str) for item in items):
         turns = zip(cycle(("user", "assistant")), items)
         return before + [{"role": role, "content": text} for role, text in turns]
@@ -118,7 +119,7 @@ def _lists_messages(value: Any, *, is_reply: bool) -> bool:
     """In a table's cell a list is JSON text. But so may be a reply, which stays text."""
     items = embedded(value)
     is_list = isinstance(items, list) and (items is value or not is_reply)
-    return is_list or any(map(is_message, listed(items)))
+    return is_list or any(map(is_message, as_list(items)))
 
 
 def _take_columns(record: Record, paths: list[str], found: Findings) -> list[Any]:
@@ -126,7 +127,7 @@ def _take_columns(record: Record, paths: list[str], found: Findings) -> list[Any
     for number, path in enumerate(paths, 1):
         value = as_rows(value_at(record, path))
         if _lists_messages(value, is_reply=1 < number == len(paths)):
-            messages = _mapped(listed(embedded(value)), messages, found)
+            messages = _extend_messages(as_list(embedded(value)), messages, found)
         elif text := cell_text(value):
             role = "assistant" if number == len(paths) else "user"
             messages.append({"role": role, "content": text})
@@ -150,7 +151,7 @@ def _take_usual(record: Record, found: Findings) -> list[Any]:
         if any(isinstance(record.get(key), list) for key in pair):
             sides = zip(("user", "assistant"), (record.pop(key, None) for key in pair), strict=True)
             texts = ({"role": r, "content": s} if isinstance(s, str) else s for r, s in sides)
-            return [message for side in texts for message in listed(side)]
+            return [message for side in texts for message in as_list(side)]
     for key in TRANSCRIPTS:
         if isinstance(value := record.get(key), str) and react.is_episode(value):
             found.format = "ReAct"
@@ -166,15 +167,14 @@ def _take_usual(record: Record, found: Findings) -> list[Any]:
 def take_messages(record: Record, found: Findings) -> list[Any]:
     """Take the messages, as they were logged, out of the record."""
     columns = found.options.columns
-    if columns.messages is not None:
-        paths = [path.strip() for path in columns.messages.split(",")]
+    if paths := message_paths(columns):
         if not (present := [path for path in paths if value_at(record, path) is not None]):
             raise ActPRMError(f"it has no {columns.messages!r}, which --messages-column names")
         found.options.used.update(present)
         return _take_columns(record, paths, found)
     messages = _take_usual(record, found)
     if any(getattr(columns, name) for name in (*MESSAGE_COLUMNS, "action", "agents")):
-        messages = _mapped(messages, [], found)
+        messages = _extend_messages(messages, [], found)
     for name in filter(record.get, _BESIDE):
         found.notes[f"episodes have a {name!r} beside their messages, which is no turn"] += 1
     key = "candidates" if found.itemised and "choices" not in record else "choices"
@@ -186,8 +186,8 @@ def take_messages(record: Record, found: Findings) -> list[Any]:
 
 def system_elsewhere(record: Record, found: Findings) -> str | None:
     """A system prompt in another field than the usual ones, such as ``session.system_prompt``."""
-    for path, value in nested(record):
-        if plain(path.rpartition(".")[2]) in _SYSTEM_NAMES and isinstance(value, str) and value:
+    for path, value in walk_fields(record):
+        if last_key(path) in _SYSTEM_NAMES and isinstance(value, str) and value:
             found.rewrites[f"episodes took their system prompt from {path!r}"] += 1
             return value
     return None
@@ -195,8 +195,8 @@ def system_elsewhere(record: Record, found: Findings) -> str | None:
 
 def tools_elsewhere(record: Record, found: Findings) -> list[Any]:
     """Schemas in another field than the usual ones, such as ``model_parameters.tools``."""
-    for path, value in nested(record):
-        tools = listed(embedded(value)) if plain(path.rpartition(".")[2]) in _TOOLS_NAMES else []
+    for path, value in walk_fields(record):
+        tools = as_list(embedded(value)) if last_key(path) in _TOOLS_NAMES else []
         keys = ("function.parameters", "parameters", "input_schema", "inputSchema")
         if any(type_of(first_of(embedded(tool), *keys)) == "object" for tool in tools):
             found.rewrites[f"episodes took their tools from {path!r}"] += 1

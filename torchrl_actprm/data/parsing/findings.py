@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from torchrl_actprm.data.formats.columns import Columns, value_at
+from torchrl_actprm.data.parsing.columns import Columns, value_at
 from torchrl_actprm.data.values import Record
 
 PLAIN_CHAT = "OpenAI chat"

@@ -88,19 +88,28 @@ class Columns:
     day_first: bool | None = None
 
 
+def message_paths(columns: Columns) -> list[str]:
+    """The paths that ``--messages-column`` lists."""
+    return [] if columns.messages is None else [p.strip() for p in columns.messages.split(",")]
+
+
 @lru_cache(maxsize=1024)
-def plain(name: str) -> str:
+def snake_case(name: str) -> str:
     """One spelling for ``Ticket ID``, ``ticket-id``, ``ticketId`` and ``Ticket #``."""
     name = re.sub(r"(?<=[a-z])(?=I[dD]$|At$|Type$|Number$)", "_", name.strip()).replace("#", " no")
     return re.sub(r"[\s_.-]+", "_", name.lower()).strip("_")
 
 
+def last_key(path: str) -> str:
+    """The last key of a dotted path, in snake case."""
+    return snake_case(path.rpartition(".")[2])
+
+
 def find(header: Iterable[str], given: str | None, usual: Iterable[str]) -> str | None:
     """The header's spelling of the given name, or else of the first usual name that it has."""
-    spelt = {plain(name): name for name in header}
-    return next(
-        (spelt[n] for n in (usual if given is None else [plain(given)]) if n in spelt), None
-    )
+    spelt = {snake_case(name): name for name in header}
+    wanted = usual if given is None else [snake_case(given)]
+    return next((spelt[name] for name in wanted if name in spelt), None)
 
 
 def value_at(record: Any, path: str) -> Any:
@@ -121,7 +130,8 @@ def value_at(record: Any, path: str) -> Any:
 
 @lru_cache(maxsize=1024)
 def _rank(name: str) -> int:
-    return next((n for n, each in enumerate(_EPISODE_NAMES, 1) if each.fullmatch(plain(name))), 0)
+    matches = (pattern.fullmatch(snake_case(name)) for pattern in _EPISODE_NAMES)
+    return next((rank for rank, match in enumerate(matches, 1) if match), 0)
 
 
 def episode_names(header: Iterable[str]) -> list[str]:
@@ -131,7 +141,7 @@ def episode_names(header: Iterable[str]) -> list[str]:
 
 def may_name_episode(name: str) -> bool:
     """Whether it is an id, and not that of a single row."""
-    return bool(_ID.fullmatch(plain(name))) and not _OF_A_ROW.fullmatch(plain(name))
+    return bool(_ID.fullmatch(snake_case(name))) and not _OF_A_ROW.fullmatch(snake_case(name))
 
 
 def cell_text(cell: Any) -> str:
@@ -142,7 +152,8 @@ def cell_text(cell: Any) -> str:
 
 def id_text(cell: Any) -> str:
     """A data frame writes 7 as 7.0 once its column has a gap."""
-    return re.sub(r"^(\d+)\.0$", r"\1", cell_text(cell))
+    whole = (text := cell_text(cell)).removesuffix(".0")
+    return whole if whole.isdecimal() else text
 
 
 def cell_number(text: str) -> float | None:
