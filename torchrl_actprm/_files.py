@@ -56,13 +56,6 @@ def _beside(path: PathLike, suffix: str) -> Path:
     return target.with_name(f".{target.name}.{suffix}")
 
 
-def _inode(path: Path) -> int | None:
-    try:
-        return path.stat().st_ino
-    except FileNotFoundError:
-        return None
-
-
 @contextmanager
 def locked(path: PathLike, *, wait: bool = False) -> Iterator[None]:
     """Be the only writer of ``path``. The system frees the lock if the process dies.
@@ -78,12 +71,7 @@ def locked(path: PathLike, *, wait: bool = False) -> Iterator[None]:
     lock = FileLock(file, thread_local=False)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        while not lock.is_locked:
-            file.touch()
-            before = _inode(file)
-            lock.acquire(blocking=wait)
-            if before is None or _inode(file) != before:  # The last holder removed that file.
-                lock.release()
+        lock.acquire(blocking=wait)
     except Timeout as error:
         advice = "wait for it, or name another output"
         raise BusyError(f"another job is writing {path}; {advice}") from error
@@ -92,7 +80,8 @@ def locked(path: PathLike, *, wait: bool = False) -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(PermissionError):  # Windows removes no file that is open.
+        # A waiting job sees that the file has gone, and makes another. Windows leaves the file.
+        with suppress(PermissionError):
             file.unlink(missing_ok=True)
         lock.release()
 
