@@ -27,11 +27,11 @@ def keeps_lag_bounded(number: int, others: Sequence[int], max_lag: int) -> bool:
 
 
 class LagLimiter:
-    """Lets asynchronous workers hand in their batches one at a time, and keeps the lag bounded.
+    """Lets asynchronous workers deliver their batches one at a time, and keeps the lag bounded.
 
-    The stock queue holds one batch, and a worker that finds it full for a second throws its own
-    away. Here it waits instead, until the queue is empty and going first would leave every other
-    worker time to hand in within ``max_lag``. The one that began longest ago may always go.
+    The stock queue holds one batch, and a worker that finds it full for a second drops its batch.
+    Here a worker waits instead, until the queue is empty and every other worker could still deliver
+    within ``max_lag`` after it. The worker whose batch began longest ago may always deliver.
     """
 
     def __init__(self, workers: int, max_lag: int) -> None:
@@ -51,10 +51,8 @@ class LagLimiter:
     def _try_to_pass(self, worker: int) -> bool:
         number = self._admitted.value
         others = [began for other, began in enumerate(self._began[:]) if other != worker]
-        if (
-            passes := keeps_lag_bounded(number, others, self._max_lag)
-            and self._received.value == number
-        ):
+        passes = self._received.value == number and keeps_lag_bounded(number, others, self._max_lag)
+        if passes:
             self._began[worker], self._admitted.value = number, number + 1
         return passes
 

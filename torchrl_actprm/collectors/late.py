@@ -16,7 +16,7 @@ from torchrl_actprm.envs.base import IDLE
 from torchrl_actprm.envs.flags import continues, faults
 
 
-def _mark(turns: TensorDictBase, cut: Tensor, value: bool) -> None:
+def _set_truncated(turns: TensorDictBase, cut: Tensor, value: bool) -> None:
     for key in ("done", "truncated"):
         turns["next", key] = turns["next", key].masked_fill(cut, value)
 
@@ -64,7 +64,7 @@ class LateTurns:
         for frames in (turns, turns["next"]):
             _make_idle(frames, idle.view(-1, 1))
         last = torch.cat([idle[:, 1:], torch.ones_like(idle[:, :1])], 1)
-        _mark(turns, last.view(-1, 1), True)
+        _set_truncated(turns, last.view(-1, 1), True)
         return turns.reshape(rows, length)
 
 
@@ -76,5 +76,5 @@ def joined(batches: Sequence[TensorDictBase]) -> TensorDictBase:
     unbroken = ~(turns["next", "episode_end"] | faults(turns))
     unbroken[:-1, 0] &= continues(turns)
     unbroken[-1] = False
-    _mark(turns, unbroken, False)
+    _set_truncated(turns, unbroken, False)
     return turns

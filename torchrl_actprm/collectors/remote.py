@@ -18,7 +18,7 @@ from torchrl_actprm.collectors import cluster
 from torchrl_actprm.collectors.lag import keeps_lag_bounded
 from torchrl_actprm.collectors.state import State, WorkerCollector, with_position
 from torchrl_actprm.collectors.weights import language_models, load_weights, trainable
-from torchrl_actprm.collectors.workers import own_share
+from torchrl_actprm.collectors.workers import shard_env
 from torchrl_actprm.envs.base import POSITION, TextEnv
 from torchrl_actprm.envs.position import PositionTracker
 from torchrl_actprm.lm.weights import checksums
@@ -31,15 +31,15 @@ class _RayWorker(WorkerCollector):
         """Ray starts each line that a worker prints with this. The stock one lists the model."""
         return "Worker"
 
-    def take(self, weights: list[Tensor], versions: list[int]) -> None:
+    def load_weights(self, weights: list[Tensor], versions: list[int]) -> None:
         load_weights(self.policy, weights, versions)
 
 
 def _start_env(env: cluster.RayHandle, index: int, count: int, *, lockstep: bool) -> TextEnv:
-    return own_share(env(), index, count, lockstep=lockstep)
+    return shard_env(env(), index, count, lockstep=lockstep)
 
 
-def _own_trajectories(index: int, count: int, batch: TensorDictBase) -> TensorDictBase:
+def _unique_trajectory_ids(index: int, count: int, batch: TensorDictBase) -> TensorDictBase:
     """Every Ray worker numbers its trajectories from 0."""
     key = ("collector", "traj_ids")
     return batch.set(key, batch[key] * count + index) if key in batch.keys(True) else batch
@@ -66,7 +66,7 @@ class RemoteCollector(RayCollectorHooks, RayCollector):
     ) -> None:
         self._learner, self._max_lag, self.tracker = policy, max_lag, tracker
         self._sent: object = None
-        self._taking: list[Any] = []
+        self._pending_loads: list[Any] = []
         stock = ("reset_at_each_iter", "exploration_type", "init_random_frames")
         outer = {name: options.pop(name) for name in stock if name in options}
         with ExitStack() as stack, cluster.plain_errors(), warnings.catch_warnings():
@@ -80,7 +80,7 @@ class RemoteCollector(RayCollectorHooks, RayCollector):
                 policy_factory=handles[1],
                 collector_class=_RayWorker,
                 collector_kwargs=[
-                    options | {"postproc": partial(_own_trajectories, index, workers)}
+                    options | {"postproc": partial(_unique_trajectory_ids, index, workers)}
                     for index in range(workers)
                 ],
                 remote_configs=cluster.resources(policy, workers),
@@ -120,9 +120,10 @@ class RemoteCollector(RayCollectorHooks, RayCollector):
         versions = [lm.version for lm in language_models(self._learner)]
         if (mark := (versions, checksums(tensors))) != self._sent:
             self._sent, stored = mark, ray.put([tensor.detach().cpu() for tensor in tensors])
-            self._taking += [w.take.remote(stored, versions) for w in self.remote_collectors]
-        if self._taking:
-            taken, self._taking = ray.wait(self._taking, num_returns=len(self._taking), timeout=0)
+            for worker in self.remote_collectors:
+                self._pending_loads.append(worker.load_weights.remote(stored, versions))
+        if loads := self._pending_loads:
+            taken, self._pending_loads = ray.wait(loads, num_returns=len(loads), timeout=0)
             ray.get(taken)  # For any error.
 
     def iterator(self) -> Iterator[TensorDictBase]:

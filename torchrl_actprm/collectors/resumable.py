@@ -14,6 +14,10 @@ from torchrl_actprm.envs.position import snapshots
 from torchrl_actprm.envs.snapshot import EpisodeSnapshot
 
 _SHUTDOWN_SECONDS = 3  # An asynchronous worker would finish a batch that nobody wants.
+_WORKER_DIED = ErrorHint(
+    "A collector worker failed or died. If the system killed it for memory, "
+    "lower --workers or --num-envs."
+)
 
 
 def _is_death(error: Exception) -> bool:
@@ -57,12 +61,7 @@ class ResumableCollector:
             batch = next(self._batches).flatten(0, -2)
         except Exception as error:
             if self._options.get("workers") and _is_death(error):
-                error.add_note(
-                    ErrorHint(
-                        "A collector worker failed or died. If the system killed it for memory, "
-                        "lower --workers or --num-envs."
-                    )
-                )
+                error.add_note(_WORKER_DIED)
             raise
         if self._env.replayable:
             self._snapshots |= snapshots(batch)

@@ -23,7 +23,7 @@ from torchrl_actprm.collectors.state import (
     WorkerCollector,
 )
 from torchrl_actprm.collectors.weights import TrainableWeights, language_models
-from torchrl_actprm.collectors.workers import copies, threads, watch
+from torchrl_actprm.collectors.workers import thread_counts, watch_workers, worker_factories
 from torchrl_actprm.envs.base import TextEnv, base_env
 from torchrl_actprm.envs.position import PositionTracker
 from torchrl_actprm.envs.transforms import CandidateRewards, EpisodeReturn
@@ -180,8 +180,8 @@ def make_collector(
         limiter = LagLimiter(workers, max_lag)
         options["collector_class"] = partial(limiter.collector)  # A partial takes attributes.
     kind = MultiAsyncTextCollector if asynchronous else MultiSyncTextCollector
-    options = threads(workers, asynchronous=asynchronous) | options
-    with copies(env, policy, workers, lockstep=not asynchronous) as factories:
+    options = thread_counts(workers, asynchronous=asynchronous) | options
+    with worker_factories(env, policy, workers, lockstep=not asynchronous) as factories:
         collector = kind(
             **factories,
             weight_sync_schemes={"policy": weights},
@@ -189,7 +189,7 @@ def make_collector(
             postproc=postprocessor(limiter),
             **options,
         )
-    watch(collector)
+    watch_workers(collector)
     return collector
 
 

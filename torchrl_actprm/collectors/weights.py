@@ -16,7 +16,7 @@ from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._torchrl import HookedWeightSync
 from torchrl_actprm.lm.model import LanguageModel
 
-_PATIENCE_SECONDS = 120
+_LOCK_SECONDS = 120
 
 
 def language_models(policy: nn.Module) -> list[LanguageModel]:
@@ -35,7 +35,7 @@ def load_weights(policy: nn.Module, weights: Sequence[Tensor], versions: Sequenc
         lm.version = version
 
 
-def _room(tensor: Tensor) -> int:
+def _aligned_bytes(tensor: Tensor) -> int:
     """Bytes, rounded up so that the next tensor is aligned whatever its type."""
     return -(-tensor.nbytes // 16) * 16
 
@@ -47,7 +47,7 @@ class TrainableWeights(HookedWeightSync):
         super().__init__()
         context = multiprocessing.get_context("spawn")
         self._policy = policy
-        self._block = context.RawArray("B", sum(map(_room, trainable(policy))) + 1)
+        self._block = context.RawArray("B", sum(map(_aligned_bytes, trainable(policy))) + 1)
         self._versions = context.RawArray("q", len(language_models(policy)))
         self._sent = context.RawValue("q", 0)
         self._lock = context.Lock()
@@ -59,14 +59,14 @@ class TrainableWeights(HookedWeightSync):
     @contextmanager
     def _slots(self, policy: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
         """Each trainable tensor with its place in the block, which is locked meanwhile."""
-        if not self._lock.acquire(timeout=_PATIENCE_SECONDS):
+        if not self._lock.acquire(timeout=_LOCK_SECONDS):
             raise RuntimeError("a process died or hung while it was copying the policy's weights")
         try:
             block, start, slots = torch.frombuffer(self._block, dtype=torch.uint8), 0, []
             for tensor in trainable(policy):
                 place = block[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
                 slots.append((tensor.detach(), place))
-                start += _room(tensor)
+                start += _aligned_bytes(tensor)
             yield slots
         finally:
             self._lock.release()

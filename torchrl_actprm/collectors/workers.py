@@ -33,17 +33,13 @@ def _end_with_learner() -> None:
         os._exit(1)
 
 
-def _load(path: Path) -> Any:
-    return torch.load(path, weights_only=False)
-
-
 def _start_env(path: Path, index: int, count: int, *, lockstep: bool) -> TextEnv:
     threading.Thread(target=_end_with_learner, daemon=True).start()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the learner's to answer.
-    return own_share(_load(path), index, count, lockstep=lockstep)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The learner handles Ctrl-C.
+    return shard_env(torch.load(path, weights_only=False), index, count, lockstep=lockstep)
 
 
-def own_share(env: TextEnv, index: int, count: int, *, lockstep: bool) -> TextEnv:
+def shard_env(env: TextEnv, index: int, count: int, *, lockstep: bool) -> TextEnv:
     """A worker's copy of the env, set to its share of the episodes."""
     (inner := base_env(env)).shard(index, count)
     inner.lockstep = lockstep
@@ -53,7 +49,7 @@ def own_share(env: TextEnv, index: int, count: int, *, lockstep: bool) -> TextEn
 
 
 @contextmanager
-def copies(
+def worker_factories(
     env: TextEnv, policy: nn.Module, workers: int, *, lockstep: bool
 ) -> Iterator[dict[str, Any]]:
     """A collector's arguments that give each worker its own env and policy. Start it in the block.
@@ -71,11 +67,11 @@ def copies(
         start = partial(_start_env, env_path, count=workers, lockstep=lockstep)
         yield {
             "create_env_fn": [partial(start, index) for index in range(workers)],
-            "policy_factory": partial(_load, policy_path),
+            "policy_factory": partial(torch.load, policy_path, weights_only=False),
         }
 
 
-def watch(collector: Any) -> None:
+def watch_workers(collector: Any) -> None:
     """Keep a worker that dies in the middle of sending a batch from hanging the learner.
 
     The stock collector looks for dead workers only between messages. A read of half a message ends
@@ -100,9 +96,9 @@ def watch(collector: Any) -> None:
         threading.Thread(target=end_the_others, daemon=True).start()
 
 
-def threads(workers: int, *, asynchronous: bool) -> dict[str, int]:
+def thread_counts(workers: int, *, asynchronous: bool) -> dict[str, int]:
     """Synchronous workers rest while the learner works, so it keeps all its threads."""
     total = torch.get_num_threads()
-    each = max(1, total // (workers + asynchronous))
+    each = max(1, total // (workers + 1 if asynchronous else workers))
     learner = max(1, total - workers * each) if asynchronous else total
     return {"num_threads": learner, "num_sub_threads": each}

@@ -102,10 +102,8 @@ class Arms:
     def trained(self, arm: Arm, seed: int) -> tuple[Run, Cost]:
         """An arm's run, at the rate that validated best, and all that it took to get there."""
         episodes, costs = self._traces(seed) if arm == "relabelled" else (self.episodes, [])
-        recipe, first_seed = (
-            arm_recipe(arm, self.recipe.replace(seed=seed)),
-            self.recipe.options()["seed"],
-        )
+        recipe = arm_recipe(arm, self.recipe.replace(seed=seed))
+        first_seed = self.recipe.options()["seed"]
         if self.match == "tokens" and arm != "actprm":
             ours = self.trained("actprm", seed)[0]
             tokens = round(total([_training_cost(ours), _labelling_cost(ours)])["tokens"])
@@ -119,7 +117,7 @@ class Arms:
             rate = self.trained(arm, first_seed)[0].settings().optimization.learning_rate
             trials = {f"seed-{seed}": recipe.replace(learning_rate=rate)}
         for name, trial in trials.items():
-            with suppress(BusyError):  # The other rates need not wait. It comes again below.
+            with suppress(BusyError):  # Another process has this rate, so try the next.
                 self._run(self.folder / arm / name, episodes, trial)
         runs = [self._run(self.folder / arm / name, episodes, x) for name, x in trials.items()]
         best = max(runs, key=lambda run: ranking(run.record["best"]))

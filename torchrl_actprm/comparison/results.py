@@ -33,13 +33,9 @@ def cells(record: Record) -> list[tuple[Arm, int]]:
 
 def rivals(arm: Arm) -> dict[str, Arm]:
     """What an arm is compared with, by the key of that difference."""
-    if arm == "actprm":
-        return {
-            "difference": BASELINE,
-            "difference_from_uniform": "uniform",
-            "difference_from_teacher": "teacher",
-        }
-    return {} if arm == BASELINE else {"difference": BASELINE}
+    others: tuple[Arm, ...] = ("uniform", "teacher") if arm == "actprm" else ()
+    controls = {f"difference_from_{other}": other for other in others}
+    return {} if arm == BASELINE else {"difference": BASELINE, **controls}
 
 
 def score_file(folder: Path, arm: Arm, seed: int) -> Path:
@@ -47,7 +43,7 @@ def score_file(folder: Path, arm: Arm, seed: int) -> Path:
 
 
 def read_scores(folder: Path, record: Record) -> dict[Arm, Scores]:
-    """Those that there are so far."""
+    """The test scores of the arms and seeds that are finished."""
     found: dict[Arm, Scores] = {}
     for arm, seed in cells(record):
         if (path := score_file(folder, arm, seed)).is_file():
@@ -71,7 +67,7 @@ def _figure(name: str, totals: Array, sizes: Array, padding: tuple[int, ...]) ->
 
 
 def _pairs(arm: Arm, other: Arm, scores: dict[Arm, Scores]) -> list[tuple[Record, Record]]:
-    """By seed. The base model's one test stands for every seed."""
+    """The two arms' scores, paired by seed. The base model's one test stands for every seed."""
     own, others = scores[arm], scores.get(other, {})
     if arm == "base":
         own = dict.fromkeys(others, next(iter(own.values())))

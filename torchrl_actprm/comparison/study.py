@@ -65,7 +65,7 @@ def _last_stage(recipe: Recipe, plan: CompareSettings) -> LogSettings:
     return last
 
 
-def _picked(plan: CompareSettings, recipe: Recipe, *, has_thoughts: bool) -> list[Arm]:
+def _choose_arms(plan: CompareSettings, recipe: Recipe, *, has_thoughts: bool) -> list[Arm]:
     has_teacher = recipe.stages[0].options().get("teacher") is not None
     if plan.arms is None:
         allowed = {"logged": has_thoughts, "teacher": has_teacher}
@@ -120,9 +120,8 @@ def _open(folder: Path, record: Record, recipe: Recipe) -> None:
             return create_record(folder, recipe, record)
         check_same(folder, was := read_record(folder), record)
         arms = [arm for arm in get_args(Arm) if arm in was["arms"] + record["arms"]]
-        write_record(
-            folder, was | record | {"arms": arms, "seeds": max(was["seeds"], record["seeds"])}
-        )
+        seeds = max(was["seeds"], record["seeds"])
+        write_record(folder, was | record | {"arms": arms, "seeds": seeds})
 
 
 def _with_forms_of(folder: Path, load: Loader, source: PathLike) -> LanguageModel:
@@ -143,8 +142,8 @@ def _measure(arms: Arms, suite: TestSuite, arm: Arm, seed: int) -> None:
             write_versioned(path, RUN_FORMAT, scores | {"run": run and run.folder.name})
 
 
-def _work_through(arms: Arms, suite: TestSuite, left: list[tuple[Arm, int]]) -> None:
-    """Take whatever no other process holds, until all is done."""
+def _measure_all(arms: Arms, suite: TestSuite, left: list[tuple[Arm, int]]) -> None:
+    """Measure each arm and seed that no other process has locked, until none is left."""
     waited = False
     while left:
         for cell in list(left):
@@ -202,7 +201,7 @@ def compare(
     logs = split_logs(lm, studied, recipe, version)
     recipe = _matched(recipe, match, logs.record["train_steps"])
     check_actions(lm, tested, calls_only=last.steps.calls_only)
-    picked = _picked(plan, recipe, has_thoughts=bool(logged_thoughts(logs.train, last.steps)))
+    picked = _choose_arms(plan, recipe, has_thoughts=bool(logged_thoughts(logs.train, last.steps)))
     if {"actprm", "relabelled", "uniform"} & set(picked):
         check_context(lm, recipe)
     suite = TestSuite(
@@ -230,9 +229,8 @@ def compare(
     record |= {"arms": picked, "seeds": plan.seeds}
     del lm  # Each arm loads its own, and two may not fit.
     _open(folder, record, recipe)
-    validated = set(
-        map(id, hold_out(studied, recipe, last.validation.held_out, seed=0, version=version)[1])
-    )
+    _, held_out = hold_out(studied, recipe, last.validation.held_out, seed=0, version=version)
+    validated = set(map(id, held_out))
     arms = Arms(
         folder=folder,
         model=model,
@@ -244,7 +242,7 @@ def compare(
         match=match,
         progress=progress,
     )
-    _work_through(arms, suite, cells(record))
+    _measure_all(arms, suite, cells(record))
     results = summarise(folder, read_record(folder))
     write_versioned(folder / "results.json", RUN_FORMAT, results)
     return results

@@ -42,12 +42,12 @@ def title(measure: str) -> str:
 
 
 def measures(results: Record) -> list[str]:
-    """Those that were taken, the most telling first."""
+    """The measures that the results have, with the most informative first."""
     return [name for name in _FORMS if any(name in arm for arm in results["arms"].values())]
 
 
 def tables(results: Record) -> list[list[list[str]]]:
-    """One for each measure, and one of the compute. The first row of each has the headings."""
+    """A table for each measure, and one of the compute. The first row of each has the headings."""
     arms, found = results["arms"], []
     for name in measures(results):
         _, form, gap, unit = _FORMS[name]
@@ -55,11 +55,10 @@ def tables(results: Record) -> list[list[list[str]]]:
         for arm, figures in arms.items():
             own = figures[name]
             seeds = ", ".join(form.format(value=x, percent=100 * x) for x in own["by_seed"])
-            rows.append(
-                [NAMES[arm], _span(own, form), _span(own.get("difference"), gap, unit), seeds]
-            )
+            difference = _span(own.get("difference"), gap, unit)
+            rows.append([NAMES[arm], _span(own, form), difference, seeds])
         found.append(rows)
-    judged = {arm: own["thought_true"] for arm, own in arms.items() if "thought_true" in own}
+    judged = {arm: own["thought_true"] for arm, own in arms.items()}
     if rows := [[NAMES[arm], f"{x:.1%}"] for arm, x in judged.items() if x is not None]:
         found.append([["True thoughts in live play", "Mean"], *rows])
     costs = [
@@ -104,7 +103,7 @@ def verdicts(results: Record) -> list[str]:
         for name in judged
         if key in figures[name] and figures[name]["ci95"]
     ]
-    costly = () if results.get("match") == "best" else _costly_wins(arms, judged)
+    costly = () if results["match"] == "best" else _costly_wins(arms, judged)
     return [*said, *costly, *_caveats(results)]
 
 
@@ -143,5 +142,5 @@ def scope(results: Record) -> str:
     first = next(iter(results["arms"].values()))
     parts = {"success": f"test tasks of {results['env']}", "accuracy": "logged steps of test tasks"}
     sizes = (f"{first[name]['units']} {text}" for name, text in parts.items() if name in first)
-    matched = _MATCHES.get(results.get("match", "updates"), "")
+    matched = _MATCHES.get(results["match"], "")
     return f"Each model was tested on the same {' and '.join(sizes)}.{matched}"

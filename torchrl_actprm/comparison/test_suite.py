@@ -72,10 +72,9 @@ class TestSuite:
             raise ActPRMError(f"{env.value} does not state success, which is what compare measures")
         seen = _in_logs(result.transcripts, self.studied)
         outcomes = zip(result.transcripts, seen, strict=True)
+        won = [None if old or e.reward is None else int(e.success is True) for e, old in outcomes]
         return {
-            "won": [
-                None if old or e.reward is None else int(e.success is True) for e, old in outcomes
-            ],
+            "won": won,
             "faults": result.faults,
             "thought_true": result.thought_true,
             "in_logs": sum(seen),
@@ -105,12 +104,8 @@ class TestSuite:
                 matches.append(int(is_match(logged, reply.message)))
             numbers = steps["episode"].flatten().tolist()
             for number, hit, score in zip(numbers, matches, agent.lm.score(spans), strict=True):
-                counts = {
-                    "steps": 1,
-                    "hits": hit,
-                    "tokens": len(score),
-                    "nats": -score.sum().item(),
-                }
+                nats = -score.sum().item()
+                counts = {"steps": 1, "hits": hit, "tokens": len(score), "nats": nats}
                 tasks[task_of_log[number]].update(counts)
         names = ("steps", "hits", "tokens", "nats")
         return {name: [tasks[task][name] for task in sorted(tasks)] for name in names}

@@ -10,7 +10,6 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from torchrl_actprm._errors import ActPRMError, check_range
 from torchrl_actprm.data.conversation import Episode, Message
 
 SCORE, NO_THOUGHT_SCORE, THOUGHTS = "thought_score", "no_thought_score", "thoughts"
@@ -46,10 +45,10 @@ def _verb(kind: Hashable) -> Hashable:
 def best_explained(steps: Sequence[ScoredStep], share: float) -> set[int]:
     """The indices of this share of the steps, with the mix of actions that all of them have.
 
-    Steps are ranked within their kind of action: the tools called, or the text of a reply. Over all
-    the steps, the actions that are easiest to explain would crowd out the rest. Replies too rare to
-    earn one place are ranked by their first word, which is a command's verb. Kinds that are still
-    too rare are ranked together, calls with calls and replies with replies.
+    Steps are ranked within their kind of action: the tools called, or the text of a reply. In one
+    ranking, the actions that are easiest to explain would crowd out the rest. Replies too rare to
+    earn one place are grouped by their first word, which is a command's verb. After that, the calls
+    that have too few steps share one ranking, and so do the replies.
     """
     kinds = [step.kind for step in steps]
     for wider in (_verb, type):
@@ -70,9 +69,13 @@ def best_explained(steps: Sequence[ScoredStep], share: float) -> set[int]:
     }
 
 
-def _scored(episode: Episode) -> dict[int, ScoredStep]:
-    messages = {index: episode.messages[index] for index in episode.step_indices}
-    return {i: ScoredStep.of(m) for i, m in messages.items() if SCORE in json.loads(m.extra)}
+def is_scored(message: Message) -> bool:
+    """Whether relabelling has written its scores into this message."""
+    return message.role == "assistant" and SCORE in json.loads(message.extra)
+
+
+def _scored(episode: Episode) -> list[int]:
+    return [index for index in episode.step_indices if is_scored(episode.messages[index])]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,18 +94,13 @@ class ThoughtFilter:
     min_gain: float | None = None
     skip: bool = False
 
-    def __post_init__(self) -> None:
-        check_range("keep", self.keep, 0, 1)
-        if not all(math.isfinite(x) for x in (self.min_score, self.min_gain) if x is not None):
-            raise ActPRMError("min_score and min_gain must be finite numbers")
-
     @property
     def is_active(self) -> bool:
         return (self.keep, self.min_score, self.min_gain) != (1, None, None)
 
     def verdicts(self, episodes: Iterable[Episode]) -> list[bool]:
         """Whether each scored step is kept, in order."""
-        steps = [step for episode in episodes for step in _scored(episode).values()]
+        steps = [ScoredStep.of(e.messages[index]) for e in episodes for index in _scored(e)]
         best = best_explained(steps, self.keep)
         return [
             index in best

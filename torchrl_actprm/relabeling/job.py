@@ -1,4 +1,4 @@
-"""The relabel stage: its settings, carried out into a file that a later process can go on with."""
+"""The relabel stage: it loads the models that its settings name, and writes a resumable file."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -26,7 +26,7 @@ from torchrl_actprm.runs.resume import digest
 from torchrl_actprm.settings.relabel import LocalTeacher, Quotes, RelabelSettings, ServedTeacher
 
 Episodes = Callable[[], Iterable[Episode]]
-_DECIDING = (
+_IDENTITY_OPTIONS = (
     *("teacher", "teacher_model", "teacher_history", "frozen_hindsight", "temperature"),
     *("reward", "scorer", "length_penalty", "num_thoughts", "calls_only", "max_turns"),
 )
@@ -58,9 +58,9 @@ class RelabelJob:
     progress: bool = False
 
     def identity(self) -> Record:
-        """All that decides the thoughts but the logs, as JSON values."""
+        """Everything other than the logs that the thoughts depend on, as JSON values."""
         settings, options, model = self.settings, self.settings.options(), self.lm.describe()
-        found = {name: options[name] for name in _DECIDING if name in options} | {
+        found = {name: options[name] for name in _IDENTITY_OPTIONS if name in options} | {
             "hindsight": settings.proposal.value == "hindsight",
             "scored": settings.best is not None,
             "quotes": isinstance(settings.proposal, Quotes),
@@ -121,7 +121,7 @@ class RelabelJob:
         *,
         time_limit: float | None = None,
     ) -> Iterator[float]:
-        """Propose, score, save. Yields the tokens of each batch of steps, once that is saved.
+        """Label the episodes. After saving each batch of steps, yield the tokens that it cost.
 
         The caller may stop at any yield. If it does not, the file is finished.
         """
@@ -141,7 +141,7 @@ class RelabelJob:
 
 
 def _forecast(relabeller: Relabeller, teacher: EndpointTeacher, episodes: Iterable[Episode]) -> str:
-    """What a server will be asked for the steps of these episodes, in words."""
+    """A sentence on how many requests and tokens a served teacher will need for these episodes."""
     from torchrl_actprm.endpoint.answers import estimated_tokens
 
     count, cached, asked, tokens = teacher.num_thoughts, 0, 0, 0

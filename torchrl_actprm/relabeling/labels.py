@@ -25,7 +25,7 @@ from torchrl_actprm.data.conversation import PREAMBLE, Episode, Message, is_prea
 from torchrl_actprm.data.files import read_versioned
 from torchrl_actprm.data.formats.canonical import episode_record, parse_episode
 from torchrl_actprm.data.resumable import ResumableFile, changed_keys, side_files
-from torchrl_actprm.data.scores import SCORE
+from torchrl_actprm.data.scores import is_scored
 from torchrl_actprm.data.traces import lines_of
 from torchrl_actprm.data.values import Record, dumps
 from torchrl_actprm.envs.replay import steps_of
@@ -71,7 +71,7 @@ class LabelsFolder:
     Args:
         folder: where they are kept.
         job: how they are made.
-        episodes: the training logs. Shuffled whole ones are taken, up to ``teacher_steps``.
+        episodes: the training logs. Whole episodes are drawn until they have ``teacher_steps``.
     """
 
     def __init__(self, folder: Path, job: RelabelJob, episodes: Sequence[Episode]) -> None:
@@ -80,10 +80,9 @@ class LabelsFolder:
         self._episodes, self._steps = list[Episode](), 0
         for index in sorted(range(len(episodes)), key=lambda i: derive_seed("labels", i)):
             if self._steps < most:
-                self._episodes.append(episode := episodes[index])
-                self._steps += len(
-                    steps_of(episode, calls_only=steps.calls_only)[: steps.max_turns]
-                )
+                self._episodes.append(episodes[index])
+                indices = steps_of(episodes[index], calls_only=steps.calls_only)
+                self._steps += len(indices[: steps.max_turns])
 
     @property
     def is_finished(self) -> bool:
@@ -95,7 +94,7 @@ class LabelsFolder:
             Label(number, index, message.thought, message.extra)
             for number, episode in enumerate(self.read())
             for index, message in enumerate(episode.messages)
-            if message.role == "assistant" and SCORE in json.loads(message.extra)
+            if is_scored(message)
         ]
 
     def _reopen(self, job: Record) -> None:
@@ -118,7 +117,7 @@ class LabelsFolder:
         ]
 
     def fill(self, *, seconds: float = math.inf, tokens: float = math.inf) -> None:
-        """Label what is missing, for these ``seconds``, or until all has cost these ``tokens``."""
+        """Label the missing steps, for at most ``seconds`` now and ``tokens`` over all runs."""
         job = self._job.identity() | {"logs": digest(map(episode_record, self._episodes))}
         private_folder(self._folder)
         with locked(self._file, wait=True):

@@ -163,7 +163,7 @@ class Relabeller:
     def stream(
         self, episodes: Iterable[Episode], *, skip: int = 0, known: Iterable[Any] = ()
     ) -> Iterator[Progress]:
-        """Label the episodes after the first ``skip``, but for the steps that are ``known``.
+        """Label the episodes after the first ``skip``. Steps whose labels are ``known`` keep them.
 
         An episode's thoughts are seeded by its number, so they do not depend on where work stopped.
         """

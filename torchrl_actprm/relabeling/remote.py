@@ -54,11 +54,10 @@ def map_on_ray(
     """``work`` of each part, in order. The ``model`` that it runs says what a worker needs."""
     with cluster.connected(address), cluster.plain_errors():
         needs = cluster.resources(model, workers)
-        remote: Any = ray.remote(max_restarts=-1, max_task_retries=_RETRIES, **needs)(
-            _RelabelWorker
-        )
+        as_actor = ray.remote(max_restarts=-1, max_task_retries=_RETRIES, **needs)
+        worker: Any = as_actor(_RelabelWorker)
         handle = cluster.RayHandle.of(work, workers)
-        actors = [remote.remote(handle) for _ in range(workers)]
+        actors = [worker.remote(handle) for _ in range(workers)]
         try:
             yield from _in_order(actors, parts)
         except ray.exceptions.RayActorError as error:

@@ -1,6 +1,5 @@
 """From stored labels to the steps that later stages learn from."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -8,7 +7,7 @@ from statistics import fmean
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.conversation import Conversation, Episode, Message
-from torchrl_actprm.data.scores import SCORE
+from torchrl_actprm.data.scores import is_scored
 from torchrl_actprm.data.values import Record
 from torchrl_actprm.data.worked_examples import read_examples
 from torchrl_actprm.envs.replay import steps_of
@@ -17,7 +16,7 @@ from torchrl_actprm.runs.samples import STEPS, label_sample
 from torchrl_actprm.settings.relabel import RelabelSettings
 
 
-def example_steps(log: Episode, settings: RelabelSettings) -> list[Episode]:
+def _example_steps(log: Episode, settings: RelabelSettings) -> list[Episode]:
     """The worked examples as labelled steps, under this log's system prompt and tools.
 
     They may be the only steps to show a rare kind of thought, such as that a thing is absent. The
@@ -50,16 +49,12 @@ class KeptSteps:
     samples: list[Record]
 
 
-def _is_labelled(message: Message) -> bool:
-    return message.role == "assistant" and SCORE in json.loads(message.extra)
-
-
 def _for_training(message: Message) -> Message:
     if message.role != "assistant":
         return message
-    if not _is_labelled(message):
-        return replace(message.action(), trained=False, extra="{}")
-    return replace(message.action(thought=message.thought), extra="{}")
+    if is_scored(message):
+        return replace(message.action(thought=message.thought), extra="{}")
+    return replace(message.action(), trained=False, extra="{}")
 
 
 def _with_thoughts(episodes: Sequence[Episode]) -> list[tuple[Conversation, Message]]:
@@ -67,7 +62,7 @@ def _with_thoughts(episodes: Sequence[Episode]) -> list[tuple[Conversation, Mess
         (Conversation(episode.messages[:index], tools=episode.tools), message)
         for episode in episodes
         for index, message in enumerate(episode.messages)
-        if _is_labelled(message) and message.thought
+        if is_scored(message) and message.thought
     ]
 
 
@@ -97,4 +92,4 @@ def keep_steps(
         "kept_true": _true_share(kept, judge),
     }
     samples = [label_sample(state.messages, step) for state, step in kept[:STEPS]]
-    return KeptSteps(episodes + example_steps(labelled[0], settings), figures, samples)
+    return KeptSteps(episodes + _example_steps(labelled[0], settings), figures, samples)

@@ -51,9 +51,8 @@ class MemoryWorld(World):
     def step(self, action: Message) -> Outcome:
         commands = _GO_ON if self._steps_left else _DOORS
         if (command := match(action, commands)) is None:
-            return Outcome(
-                observation=f"Invalid action. Say {' or '.join(commands)}.", invalid=True
-            )
+            refusal = f"Invalid action. Say {' or '.join(commands)}."
+            return Outcome(observation=refusal, invalid=True)
         if self._steps_left == 0:
             won = command == self._answer
             text = "It opens." if won else "It stays shut."

@@ -96,9 +96,9 @@ def with_outcome(record: Record, found: Findings) -> Record:
     """The record with its outcome, if it has one, as ``reward``. What stood for it stays there."""
     logged = embedded(record.get("reward"))
     details = {"reward_details": logged} if isinstance(logged, dict) else {}
-    for named in found.options.named(record, "reward").values():
-        if (reward := reward_of(named, str(found.options.columns.reward))) is not None:
-            return with_reward(record | details, reward)
+    named = found.options.named(record, "reward").get("reward")
+    if (reward := reward_of(named, str(found.options.columns.reward))) is not None:
+        return with_reward(record | details, reward)
     reward = reward_of(_total(logged) if details else logged, "reward")
     reward = reward_of(record.get("success"), "success") if reward is None else reward
     fields = list(_outcome_fields(record))

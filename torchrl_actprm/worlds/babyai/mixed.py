@@ -45,9 +45,9 @@ class _MixedLevel(RoomGridLevel):
         take, go = verifier.PickupInstr(first), verifier.GoToInstr(last)
         if count == 1:
             return go if self._kind == "go to" else take
-        return (
-            verifier.BeforeInstr(take, go) if self._rand_bool() else verifier.AfterInstr(go, take)
-        )
+        if self._rand_bool():
+            return verifier.BeforeInstr(take, go)
+        return verifier.AfterInstr(go, take)
 
     def gen_mission(self) -> None:
         room = self._rand_int(0, self.num_cols)

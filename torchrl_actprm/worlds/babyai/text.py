@@ -14,7 +14,7 @@ _BEARINGS = ((0, -1), (-1, 0), (1, 0))  # Forward, left and right, in the view's
 
 def _offset(right: int, forward: int) -> str:
     parts = ((-right, "left"), (right, "right"), (forward, "forward"))
-    return " and ".join(f"{n} step{'s' * (n > 1)} {way}" for n, way in parts if n > 0)
+    return " and ".join(f"{n} step{'s' if n > 1 else ''} {way}" for n, way in parts if n > 0)
 
 
 def _name(thing: Any) -> str:

@@ -54,7 +54,7 @@ class _SubgoalStack(list[Any]):
         super().append(subgoal)
 
 
-def _impatient(draw: Callable[[int, int], int]) -> Callable[[int, int], int]:
+def _with_draw_limit(draw: Callable[[int, int], int]) -> Callable[[int, int], int]:
     """In a full room, minigrid draws places for the agent for ever. This makes it start again."""
     draws = count(1)
 
@@ -111,7 +111,7 @@ class BabyAIWorld(World):
     def reset(self, task: int) -> Conversation:
         made: Any = mixed_level(self._name, task) if self._id is None else gymnasium.make(self._id)
         self._level: Any = made.unwrapped
-        self._level._rand_int = _impatient(self._level._rand_int)
+        self._level._rand_int = _with_draw_limit(self._level._rand_int)
         with _STDOUT, redirect_stdout(io.StringIO()):  # The generator prints what it rejects.
             self._level.reset(seed=task)
         self._turns = 0
@@ -131,9 +131,7 @@ class BabyAIWorld(World):
         if (name := self._moves.read(action)) is None:
             text = f"{self._moves.refusal}\n{self.view()}"
             return Outcome(observation=text, truncated=truncated, invalid=True)
-        if (
-            self._expert_action is None
-        ):  # A bot that misses a step loses track, so a new one will plan.
+        if self._expert_action is None:  # A bot that misses a step loses track, so start a new one.
             self._bot = None
         move, _, effect = _MOVES[name]
         self._expert_action, self._last_move = None, move

@@ -14,27 +14,16 @@ from torchrl_actprm.worlds.moves import match, say
 from torchrl_actprm.worlds.standard.base import SeededWorld, making
 
 _TURNS = 200  # For an env that has no time limit.
-_COLOURS = (
-    "gray",
-    "red",
-    "green",
-    "yellow",
-    "blue",
-    "magenta",
-    "cyan",
-    "white",
-    "crimson",
-    "plain",
-)
+_COLOURS = ["gray", "red", "green", "yellow", "blue", "magenta", "cyan", "white"]
+_COLOURS += ["crimson", "plain"]  # gymnasium's code 38, and the terminal's default.
+_READABLE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text)
 _COLOURED = re.compile(r"\x1b\[[34](\d)[;\d]*m")
 
 
 def _is_readable(space: spaces.Space[Any]) -> bool:
     if isinstance(space, spaces.Tuple | spaces.Dict):
         return all(map(_is_readable, space.values() if isinstance(space, spaces.Dict) else space))
-    return isinstance(
-        space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary | spaces.Text
-    )
+    return isinstance(space, _READABLE)
 
 
 def _plain(picture: str) -> str:

@@ -93,10 +93,9 @@ class TextWorld(World):
         self._state = state = self._game.reset()
         self._walkthrough: list[str] = list(state.game.walkthrough or ())
         forms = "; ".join(dict.fromkeys(map(_form, state.command_templates)))
+        system = f"You are playing a text game. Each turn, give one command: {forms}."
         messages = (
-            Message(
-                "system", f"You are playing a text game. Each turn, give one command: {forms}."
-            ),
+            Message("system", system),
             Message("user", state.game.objective if self._hints else _objective(state.game)),
             Message("user", _tidy(state.description)),
         )
