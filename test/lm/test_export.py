@@ -261,3 +261,28 @@ def test_the_hindsight_view_shows_each_action_and_trains_only_its_turn(tmp_path)
         ("Your next action: do a1", "why\n4"),
         ('Your next action: look({"at":2})', "why\n6"),
     ]
+
+
+def test_gguf_comes_from_the_converter_on_the_path_or_nothing_is_written(tmp_path, monkeypatch):
+    """A script stands in for llama.cpp's, which no package installs."""
+    tiny.language_model(lora=0, context=Context(keep_thoughts=False)).save(tmp_path / "trained")
+    export = partial(export_model, tmp_path / "trained", out := tmp_path / "agent", gguf=True)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(ActPRMError, match="put that folder on PATH"):
+        export()
+    (converter := tmp_path / "convert_hf_to_gguf.py").write_text(
+        "raise SystemExit('No such model')"
+    )
+    converter.chmod(0o755)
+    with pytest.raises(ActPRMError, match="nothing was exported: No such model"):
+        export()
+    assert not out.exists()
+    converter.write_text(
+        "import os, sys\n_, folder, _, file, *flags = sys.argv\n"
+        "print(*flags, *os.listdir(folder), file=open(file, 'w'))"
+    )
+    export(precision="bf16")
+    seen = (out / "model.gguf").read_text().split()
+    assert seen[:3] == ["--outtype", "bf16", "--model-name=agent"]
+    assert {"model.safetensors", "chat_template.jinja"} <= set(seen)
+    assert "```sh\nllama-server -m agent/model.gguf" in (out / "README.md").read_text()

@@ -212,6 +212,9 @@ def export(
     adapter_only: Annotated[
         bool, typer.Option("--adapter-only", help="Write the adapter, and no merged weights.")
     ] = False,
+    gguf: Annotated[
+        bool, typer.Option("--gguf", help="Add model.gguf, with llama.cpp's converter from PATH.")
+    ] = False,
 ) -> None:
     """Write a run's model for transformers, llama.cpp and other servers."""
     check_unused(out)
@@ -228,5 +231,6 @@ def export(
         template=template,
         adapter_only=adapter_only,
         think=think,
+        gguf=gguf,
     )
     print(f"Wrote the model to {out}. Its README.md has the commands that serve it.")

@@ -1,6 +1,8 @@
 """A trained model as a folder that needs nothing of ours, and that servers can serve."""
 
 import shutil
+import subprocess
+import sys
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -18,11 +20,12 @@ from torchrl_actprm.data.values import dumps
 from torchrl_actprm.lm import adapters, bases, folders, integrity
 from torchrl_actprm.lm.chat.encoding import Chat
 from torchrl_actprm.lm.chat.forms import TOOL
-from torchrl_actprm.lm.model_card import context_differences, model_card
+from torchrl_actprm.lm.model_card import GGUF_FILE, context_differences, model_card
 
 Precision = Literal["fp32", "bf16"]
 TemplateChoice = Literal["trained", "stock"]
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_CONVERTER = "convert_hf_to_gguf.py"
 _PROCESSOR_FILES = (
     "processor_config.json",
     "preprocessor_config.json",
@@ -65,6 +68,7 @@ def export_model(
     template: TemplateChoice = "trained",
     adapter_only: bool = False,
     think: bool = True,
+    gguf: bool = False,
 ) -> None:
     """Write a model that servers load, with what they need to prompt it and parse its replies.
 
@@ -78,6 +82,7 @@ def export_model(
             ``"stock"`` one that the model came with.
         adapter_only: write the adapter, and no merged weights.
         think: whether the model was trained to think, so that a server should let it.
+        gguf: also write ``model.gguf``, with llama.cpp's ``convert_hf_to_gguf.py`` from ``PATH``.
 
     Examples:
         >>> from torchrl_actprm.lm import export_model
@@ -87,6 +92,9 @@ def export_model(
     check_choice("template", template, TemplateChoice)
     if adapter_only and not integrity.is_adapter(source):
         raise ActPRMError(f"{source} has no adapter, as all its weights were trained")
+    if gguf and adapter_only:
+        raise ActPRMError("a GGUF file needs merged weights; leave out --adapter-only")
+    converter = _find_converter() if gguf else None
     check_unused(out)
     source, name = str(source), Path(out).resolve().name
     saved = folders.read_settings(source)
@@ -107,11 +115,38 @@ def export_model(
             _write_tokenizer(chat, new, template, think)
             differences = context_differences(chat, think=think, stock=template == "stock")
             card = model_card(
-                name, hub_name=hub_name, adapter_base=base, think=think, differences=differences
+                name,
+                hub_name=hub_name,
+                adapter_base=base,
+                think=think,
+                differences=differences,
+                gguf=gguf,
             )
             (new / "README.md").write_text(card, encoding="utf-8")
+            if converter is not None:
+                _write_gguf(converter, new, name, precision)
     for difference in differences:
         warnings.warn(difference, ActPRMWarning, stacklevel=2)
+
+
+def _find_converter() -> str:
+    """llama.cpp's own script, which knows every architecture and tokenizer that it can serve."""
+    if (found := shutil.which(_CONVERTER)) is None:
+        raise ActPRMError(
+            f"--gguf needs llama.cpp's {_CONVERTER}; clone https://github.com/ggml-org/llama.cpp, "
+            "put that folder on PATH, and run: pip install sentencepiece"
+        )
+    return found
+
+
+def _write_gguf(converter: str, folder: Path, name: str, precision: Precision) -> None:
+    kind = "bf16" if precision == "bf16" else "f32"
+    flags = ["--outfile", str(folder / GGUF_FILE), "--outtype", kind, f"--model-name={name}"]
+    command = [sys.executable, converter, str(folder), *flags]
+    ran = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if ran.returncode != 0:
+        cause = ran.stderr.strip().rpartition("\n")[2]
+        raise ActPRMError(f"{converter} failed, so nothing was exported: {cause}")
 
 
 def _write_adapter(source: str, folder: Path, name: str) -> str:

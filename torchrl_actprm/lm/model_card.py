@@ -7,6 +7,7 @@ import yaml
 
 from torchrl_actprm.lm.chat.encoding import Chat
 
+GGUF_FILE = "model.gguf"
 _CARD = """---
 {header}---
 
@@ -29,12 +30,14 @@ _WHOLE = """With transformers (`pip install "transformers[serving]"`):
 transformers serve {folder} --port 8000
 ```
 
-With llama.cpp, whose repository has the conversion script:
+With llama.cpp:
 
 ```sh
-python convert_hf_to_gguf.py {folder} --outfile agent.gguf
-llama-server -m agent.gguf --port 8000
+{convert}llama-server -m {folder}/{file} --port 8000
 ```"""
+_CONVERT = (
+    "python convert_hf_to_gguf.py {folder} --outfile {folder}/{file}  # From its repository.\n"
+)
 _THINKS = """It thinks before each action. `transformers serve`, llama.cpp and SGLang return the
 thought as `reasoning_content`, and vLLM and Ollama as `reasoning`."""
 _ADAPTER = """With vLLM. This follows its documentation, and has not been run:
@@ -79,7 +82,13 @@ def context_differences(chat: Chat, *, think: bool, stock: bool) -> list[str]:
 
 
 def model_card(
-    folder: str, *, hub_name: str, adapter_base: str | None, think: bool, differences: Sequence[str]
+    folder: str,
+    *,
+    hub_name: str,
+    adapter_base: str | None,
+    think: bool,
+    differences: Sequence[str],
+    gguf: bool,
 ) -> str:
     """The card's Markdown.
 
@@ -89,12 +98,14 @@ def model_card(
         adapter_base: what an adapter is to be put on, or ``None`` for merged weights.
         think: whether the agent thinks.
         differences: how serving differs from training.
+        gguf: whether the folder has a GGUF file.
     """
     header = {"library_name": "transformers", "tags": ["act-prm"]}
     if hub_name:
         header["base_model"] = hub_name
     what = f"`{hub_name}`, fine-tuned" if hub_name else "a fine-tuned model"
-    commands = _WHOLE.format(folder=shlex.quote(folder))
+    places = {"folder": shlex.quote(folder), "file": GGUF_FILE}
+    commands = _WHOLE.format(convert="" if gguf else _CONVERT.format(**places), **places)
     if adapter_base is not None:
         header["library_name"], what = "peft", f"a LoRA adapter for `{adapter_base}`"
         commands = _ADAPTER.format(folder=shlex.quote(folder), base=shlex.quote(adapter_base))
