@@ -13,7 +13,7 @@ validation:
 nav:
   - Home: README.md
   - Learning from logs: [guide.md, logs.md, recipes.md, actprm.md, compare.md]
-  - Acting: [rl.md, worlds.md, serving.md]
+  - Acting: [rl.md, programs.md, worlds.md, serving.md]
   - Running: [commands.md, long-runs.md, scaling.md, language-model.md]
   - In Python: [torchrl.md, api.md]
   - About: [results.md, glossary.md, CHANGELOG.md, CONTRIBUTING.md]

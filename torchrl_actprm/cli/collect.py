@@ -51,6 +51,7 @@ def collect(
     check_unlocked(out)
 
     from torchrl_actprm.envs import make_env
+    from torchrl_actprm.evaluation.live import PART
     from torchrl_actprm.trainers import collect_logs
 
     run = options.open_run(model, from_run)
@@ -72,9 +73,11 @@ def collect(
         verb = "won" if world.states_success and not all_episodes else "finished"
         raise ActPRMError(f"the {player} {verb} none of {episodes} tasks, so {out} was not written")
     write_logs(logs, out, overwrite=overwrite)
-    skipped = f"; skipped {episodes - len(logs)}" if len(logs) < episodes else ""
-    outcome = f"{sum(log.success is True for log in logs)} succeeded"
+    kept = {str(log.id).partition(PART)[0]: log for log in logs}.values()
+    parts = f", as {len(logs)} conversations," if len(logs) > len(kept) else ""
+    skipped = f"; skipped {episodes - len(kept)}" if len(kept) < episodes else ""
+    outcome = f"{sum(log.success is True for log in kept)} succeeded"
     if not world.states_success:
-        mean = fmean(log.reward or 0.0 for log in logs)
+        mean = fmean(log.reward or 0.0 for log in kept)
         outcome = f"their mean return is {mean:.3g}, and the env does not say which were won"
-    print(f"Wrote {len(logs)} episodes to {out}; {outcome}{skipped}.")
+    print(f"Wrote {len(kept)} episodes{parts} to {out}; {outcome}{skipped}.")

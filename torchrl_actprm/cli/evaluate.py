@@ -129,12 +129,10 @@ def evaluate(
         how = {"temperature": temperature} | (served or {"think": acting["think"]})
     result = trainers.evaluate(world, policy, progress=True)
     if transcripts is not None:
-        scored = (each for each in result.transcripts if each.reward is not None)
-        write_logs(scored, transcripts, overwrite=overwrite)
+        write_logs(result.logs, transcripts, overwrite=overwrite)
     setup["actions"] = "tools" if any(each.tools for each in result.transcripts) else "commands"
-    record = (
-        {k: v for k, v in vars(result).items() if k != "transcripts"} | how | {"env": env} | setup
-    )
+    figures = {k: v for k, v in vars(result).items() if k not in ("transcripts", "logs")}
+    record = figures | how | {"env": env} | setup
     lines = [f"{env}, {setup['split']} tasks: {result}; decoding: {record['decoding']}"]
     if len(result.pass_k) > 1:
         passes = (f"pass^{k} {rate:.0%}" for k, rate in enumerate(result.pass_k, 1))

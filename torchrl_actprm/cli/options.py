@@ -25,6 +25,7 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 ENV_HELP = (
+    "program:PATH, for your own agent program; or "
     "babyai:LEVEL, textworld:CHALLENGE, textworld:FOLDER, alfworld:FOLDER, crafter, crafter:GOAL, "
     "lookup, memory, tau2:DOMAIN, gymnasium:ID, textarena:ID, reasoning-gym:NAME, openenv:URL "
     "or package.module:factory. Options follow as ,NAME=VALUE."

@@ -1,6 +1,7 @@
 """Batched TorchRL envs whose observations are conversations. They know no model."""
 
 from torchrl_actprm._tensordicts import get_objects, stack_objects
+from torchrl_actprm.envs.program import ProgramEnv
 from torchrl_actprm.envs.registry import make_env
 from torchrl_actprm.envs.replay import LogReplayEnv
 from torchrl_actprm.envs.transforms import (
@@ -19,6 +20,7 @@ __all__ = [
     "InvalidActionPenalty",
     "LengthPenalty",
     "LogReplayEnv",
+    "ProgramEnv",
     "WorldEnv",
     "get_objects",
     "make_env",

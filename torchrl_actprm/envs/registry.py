@@ -10,6 +10,7 @@ from typing import Any
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._imports import import_callable
+from torchrl_actprm.envs.program import ProgramEnv
 from torchrl_actprm.envs.world import WorldEnv
 
 # By name: the module under ``worlds``, its class, and how to write the name.
@@ -26,8 +27,11 @@ _WORLDS = {
     "reasoning-gym": ("standard.reasoning_gym", "ReasoningGymWorld", "reasoning-gym:NAME"),
     "openenv": ("standard.openenv", "OpenEnvWorld", "openenv:URL"),
 }
-_FORMS = ", ".join(form for *_, form in _WORLDS.values()) + " or package.module:factory"
+_FORMS = (
+    ", ".join(form for *_, form in _WORLDS.values()) + ", program:PATH or package.module:factory"
+)
 _ENV_OPTIONS = set(inspect.signature(WorldEnv.__init__).parameters) - {"self", "make_world"}
+_PROGRAM_OPTIONS = _ENV_OPTIONS | {"tasks", "model", "upstream"}
 
 
 def _value(text: str) -> Any:
@@ -46,14 +50,19 @@ def parse_name(name: str) -> tuple[str, str, dict[str, Any]]:
     return world, argument, {key: _value(text) for key, text in options}
 
 
-def _resolve(name: str, options: dict[str, Any]) -> tuple[Callable[[], object], dict[str, Any]]:
-    """What makes the world, and the options that are the env's own."""
+def _parse(name: str, options: dict[str, Any]) -> tuple[str, str, dict[str, Any]]:
+    """The world, its argument, and the options of both the name and the caller."""
     world, argument, named = parse_name(name)
     if twice := named.keys() & options.keys():
         raise ActPRMError(
             f"leave {min(twice)} out of the env's name: it is set by a flag or keyword"
         )
-    options = options | named
+    return world, argument, options | named
+
+
+def _resolve(name: str, options: dict[str, Any]) -> tuple[Callable[[], object], dict[str, Any]]:
+    """What makes the world, and the options that are the env's own."""
+    world, argument, options = _parse(name, options)
     own = {key: options.pop(key) for key in _ENV_OPTIONS & options.keys()}
     if world in _WORLDS:
         module, class_name, _ = _WORLDS[world]
@@ -88,11 +97,19 @@ def make_env(name: str, **options: Any) -> WorldEnv:
     Args:
         name: such as ``"lookup"`` or, with an option, ``"textworld:coin_collector,level=10"``.
         options: those of :class:`WorldEnv` go to it, and the others to the world or its factory.
+            For ``"program:PATH"``, all go to :class:`ProgramEnv`.
 
     Examples:
         >>> from torchrl_actprm.envs import make_env
         >>> make_env("babyai:GoToObj", num_envs=4, split="test").batch_size
         torch.Size([4])
     """
+    world, argument, given = _parse(name, options)
+    if world == "program":
+        if unknown := given.keys() - _PROGRAM_OPTIONS:
+            known = "tasks, model, upstream or timeout"
+            raise ActPRMError(f"a program has no option {min(unknown)}; use {known}")
+        given.setdefault("name", name)
+        return ProgramEnv(argument, **given)
     make_world, own = _resolve(name, options)
     return WorldEnv(make_world, name=own.pop("name", name), **own)

@@ -44,20 +44,25 @@ class _WorldState:
         self.fault = action if isinstance(action, Fault) and action.broken else None
 
 
-def _after(row: Row, action: Message, outcome: Outcome) -> Row:
+def _extended(row: Row, action: Message, seen: object) -> Conversation:
     calls = tuple(
         replace(call, id=f"call_{row.turn}_{number}") if call.id is None else call
         for number, call in enumerate(action.tool_calls)
     )
-    seen, count = outcome.observation, max(1, len(calls))
-    texts = (seen,) * count if isinstance(seen, str) else seen
+    count = max(1, len(calls))
+    texts: Any = (seen,) * count if isinstance(seen, str) else seen
     is_complete = isinstance(texts, tuple) and len(texts) == count
     if not is_complete or not all(isinstance(text, str) for text in texts):
         raise ActPRMError(f"an observation must be a text, or a tuple of one a call, not {seen!r}")
     results = [Message("tool", t, tool_call_id=c.id) for c, t in zip(calls, texts, strict=False)]
-    observation = row.observation.extended(
+    return row.observation.extended(
         replace(action, tool_calls=calls), *(results or [Message("user", texts[0])])
     )
+
+
+def _after(row: Row, action: Message, outcome: Outcome) -> Row:
+    if not isinstance(observation := outcome.observation, Conversation):
+        observation = _extended(row, action, observation)
     if outcome.admissible is not None:
         observation = replace(observation, admissible=outcome.admissible)
     flags = ("terminated", "truncated", "success", "invalid")
@@ -93,6 +98,7 @@ class WorldEnv(TextEnv):
         tasks: the split's tasks, if the world lists them. Each pass deals them in a new order.
         states_success: whether the world has said that it tells wins from losses. Until then, the
             ``success`` flag means nothing.
+        replaces_observations: whether the world has given a whole conversation as an observation.
         goals: by episode and rollout, the named results of an env that has ``max_episodes``.
         score: the world's own, which makes one figure of the goals' rates.
         judge_thought: the world's own, which says whether a thought is true of a state.
@@ -159,6 +165,7 @@ class WorldEnv(TextEnv):
         self._worker_options = (make_world, parallel, timeout)
         self._states: dict[int, _WorldState] = {}
         self.goals: dict[tuple[int, int], Mapping[str, bool]] = {}
+        self.replaces_observations = False
         self._asks_expert, self._lost_in_a_row = False, 0
         self._policy_seconds, self._handed_over = deque([0.0], maxlen=2), time.monotonic()
 
@@ -234,14 +241,16 @@ class WorldEnv(TextEnv):
             return self._give_up(row, Fault(reply.fault))
         if isinstance(state.expert_action, Fault) and reply.message == NO_ACTION:
             return self._give_up(row, state.expert_action)
-        state.action = reply.message
+        state.action, action = reply.message, self._world_action(reply)
         if row.turn == self.max_turns:
-            state.pending = state.worker.submit(("last_step", reply.message))
+            state.pending = state.worker.submit(("last_step", action))
         else:
-            state.pending = state.worker.submit(
-                ("step", reply.message), ask_expert=self._asks_expert
-            )
+            state.pending = state.worker.submit(("step", action), ask_expert=self._asks_expert)
         return row
+
+    def _world_action(self, reply: Reply) -> Message | Reply:
+        """What a world's ``step`` is given."""
+        return reply.message
 
     def _settle(self, started: Sequence[int], *, stepping: bool) -> None:
         pending = {i: p.pending for i, p in self._states.items() if p.pending is not None}
@@ -273,6 +282,7 @@ class WorldEnv(TextEnv):
         if state.action is None:
             return replace(row, observation=answer)
         self.states_success |= answer.success is not None
+        self.replaces_observations |= isinstance(answer.observation, Conversation)
         if answer.goals and self.max_episodes is not None:
             self.goals[row.episode, row.rollout] = answer.goals
         row = self._concluded(_after(row, state.action, answer))

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
@@ -15,14 +15,17 @@ from torchrl_actprm._errors import ActPRMError, ActPRMWarning
 from torchrl_actprm._progress import progress_bar
 from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.collectors.stock import play
-from torchrl_actprm.data.conversation import Conversation, Episode
+from torchrl_actprm.data.conversation import Conversation, Episode, Message
 from torchrl_actprm.data.values import dumps
 from torchrl_actprm.envs.world import WorldEnv
+from torchrl_actprm.evaluation.conversations import conversations
 from torchrl_actprm.evaluation.intervals import RATE_PADDING, estimate, pass_all, wilson_interval
 from torchrl_actprm.modules.baselines import ExpertPolicy
 
 Interval = tuple[float, float]
+PART = "#"  # In a log's id, between the episode's and the number of its conversation.
 _NAMED = 10
+_TURN_KEYS = ("observation", "action", ("next", "observation"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +50,8 @@ class Evaluation:
             none was, and otherwise ``"mixed"``.
         transcripts: the episodes, with their thoughts, in the order played. Each has its return
             as ``reward``, and ``success`` if the world states it. A lost one has no reward.
+            Of a program's episode with several conversations, it is the last.
+        logs: the episodes that were not lost, with each of a program's conversations on its own.
         thought_true: the share of the thoughts that were true, where the world can tell.
         pass_k: for k from 1 to the most tries that a task had, the chance that all of k tries
             of a task succeed.
@@ -73,6 +78,7 @@ class Evaluation:
     score: float | None
     decoding: str
     transcripts: tuple[Episode, ...]
+    logs: tuple[Episode, ...] = ()
     thought_true: float | None = None
     pass_k: tuple[float, ...] = ()
     return_ci95: tuple[float, float] | None = None
@@ -100,6 +106,7 @@ class _Played:
 
     key: tuple[int, int] = (0, 0)  # Its number and its rollout.
     state: Conversation = field(default_factory=Conversation)
+    turns: list[tuple[Conversation, Message]] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     invalid: int = 0
     chosen: int = 0
@@ -118,12 +125,13 @@ def _play(env: WorldEnv, policy: TensorDictModuleBase, progress: bool) -> list[_
     episodes: defaultdict[tuple[int, int], _Played] = defaultdict(_Played)
     with progress_bar("Playing", env.max_episodes * env.rollouts, show=progress) as advance:
         for steps in play(env, policy):
-            actions, states = (get_objects(steps, k) for k in ("action", ("next", "observation")))
-            for row, (reply, state) in enumerate(zip(actions, states, strict=True)):
+            objects = (get_objects(steps, key) for key in _TURN_KEYS)
+            for row, (before, reply, state) in enumerate(zip(*objects, strict=True)):
                 key = int(steps["episode"][row]), int(steps["rollout"][row])
                 played, after = episodes[key], steps["next"][row]
                 played.key, played.state, played.lost = key, state, bool(after["fault"])
                 played.won = bool(after["success"])
+                played.turns.append((before, reply.message))
                 played.rewards.append(float(after["reward"]))
                 played.invalid += int(after["invalid"])
                 played.chosen += reply.chosen
@@ -131,17 +139,24 @@ def _play(env: WorldEnv, policy: TensorDictModuleBase, progress: bool) -> list[_
     return [episodes[key] for key in sorted(episodes)]
 
 
-def _transcript(env: WorldEnv, played: _Played) -> Episode:
-    """A lost episode is marked as no success, so that nothing takes it for one with no outcome."""
+def _logs(env: WorldEnv, played: _Played) -> list[Episode]:
+    """One log for each of an episode's conversations, all with the episode's outcome.
+
+    A lost episode is marked as no success, so that nothing takes it for one with no outcome.
+    """
     number, rollout = played.key
-    return Episode(
-        played.state.messages,
-        tools=played.state.tools,
+    outcome = Episode(
+        (),
         id=number if env.rollouts == 1 else f"{number}/{rollout}",
         task_id=env.task(number),
         reward=None if played.lost else played.episode_return,
         extra=dumps({"success": played.won} if env.states_success or played.lost else {}),
     )
+    talks = conversations(played.turns) if env.replaces_observations else [played.state]
+    logs = [replace(outcome, messages=talk.messages, tools=talk.tools) for talk in talks]
+    if len(logs) == 1:
+        return logs
+    return [replace(log, id=f"{log.id}{PART}{part}") for part, log in enumerate(logs, 1)]
 
 
 def _goal_rates(results: Iterable[Mapping[str, bool]]) -> dict[str, float]:
@@ -211,7 +226,8 @@ def evaluate(env: WorldEnv, policy: TensorDictModuleBase, *, progress: bool = Fa
         successes = _success_figures([[each.won for each in task] for task in tasks.values()])
     turns, chosen = sum(len(each.rewards) for each in scored), sum(each.chosen for each in scored)
     goals = _goal_rates(env.goals.values())
-    transcripts = tuple(_transcript(env, each) for each in played)
+    logs = [_logs(env, each) for each in played]
+    transcripts = tuple(parts[-1] for parts in logs)
     return Evaluation(
         episodes=len(played),
         faults=len(played) - len(scored),
@@ -223,6 +239,7 @@ def evaluate(env: WorldEnv, policy: TensorDictModuleBase, *, progress: bool = Fa
         score=env.score(goals) if goals else None,
         decoding="admissible" if chosen == turns else "mixed" if chosen else "free",
         transcripts=transcripts,
+        logs=tuple(log for parts in logs for log in parts if log.reward is not None),
         thought_true=_true_share(env, transcripts),
         **successes,
     )
@@ -238,7 +255,8 @@ def collect_logs(
     """The logs of a new env's ``max_episodes``. By default they are its expert's, and action-only.
 
     An episode that is lost to a fault is skipped, with a warning. Each log has its return as
-    ``reward``, and ``success`` if the world states it.
+    ``reward``, and ``success`` if the world states it. A program's episode gives a log for each of
+    its conversations, with ids such as ``"7#1"`` and ``"7#2"``.
 
     Args:
         env: it is closed afterwards.
@@ -254,8 +272,10 @@ def collect_logs(
         3
     """
     played = _play(env, ExpertPolicy(env) if policy is None else policy, progress)
-    logs = [_transcript(env, each) for each in played if not each.lost]
-    if all_episodes or not (unwon := [str(log.task_id) for log in logs if log.success is False]):
+    finished = [_logs(env, each) for each in played if not each.lost]
+    logs = [log for parts in finished for log in parts]
+    unwon = [str(parts[0].task_id) for parts in finished if parts[0].success is False]
+    if all_episodes or not unwon:
         return logs
     tasks = ", ".join(unwon[:_NAMED]) + (", ..." if len(unwon) > _NAMED else "")
     player = "expert" if policy is None else "model"

@@ -41,7 +41,8 @@ class Outcome:
     """What an action led to.
 
     Args:
-        observation: what the agent is told: one text, or one for each of the action's calls.
+        observation: what the agent is told: one text, or one for each of the action's calls. A
+            ``Conversation`` replaces all that the agent has seen so far.
         reward: for this action.
         terminated: the task is over, won or lost.
         truncated: the world's own time is up, although the task could go on.
@@ -57,7 +58,7 @@ class Outcome:
         False
     """
 
-    observation: str | tuple[str, ...]
+    observation: str | tuple[str, ...] | Conversation
     reward: float = 0.0
     terminated: bool = False
     truncated: bool = False
@@ -143,6 +144,9 @@ class World(ABC):
         The verdict is only reported. Nothing is trained on it or picked by it.
         """
         return None
+
+    def interrupt(self) -> None:  # noqa: B027
+        """Make the call that is under way return. Another thread calls this, to close the world."""
 
     def close(self) -> None:  # noqa: B027
         """Release what the world holds."""

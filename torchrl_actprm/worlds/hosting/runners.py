@@ -99,7 +99,10 @@ class ThreadRunner(WorldRunner):
         return answer
 
     def close(self) -> Any:
-        return self._requests.put(("close",)) if self._busy else super().close()
+        if not self._busy:
+            return super().close()
+        self._requests.put(("close",))
+        return None if self._world is None else self._world.interrupt()
 
 
 def _send(pipe: IO[bytes], value: object) -> None:

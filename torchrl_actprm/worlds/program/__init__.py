@@ -1,0 +1,1 @@
+"""A user's own agent program as a world, behind an OpenAI-compatible endpoint."""
