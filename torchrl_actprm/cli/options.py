@@ -79,6 +79,9 @@ class ModelFlags:
         Quantize | None, "Store the frozen weights, a teacher's too, in fewer bits."
     ] = None
     cuda_graphs: Annotated[bool, "Replay decoding steps as CUDA graphs."] = False
+    quoting: Annotated[
+        bool | None, "Let thoughts be only quotes of the context. By default, if trained so."
+    ] = None
     max_tokens: Annotated[int | None, "The context length. By default, the model's."] = None
     history: Annotated[int | None, "Show at most this many past turns."] = None
     observations: Annotated[int | None, "Hide all but this many of the latest observations."] = None

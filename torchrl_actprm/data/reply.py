@@ -30,6 +30,7 @@ class Thought:
         proposal: whether it was drawn from the state alone or in hindsight.
         frozen: whether the base model drew it, and not the policy.
         temperature: at which it was drawn.
+        quoted: whether only quotes of the context could be drawn.
         drawn_by: a checksum of the policy's weights when it was drawn.
 
     Examples:
@@ -47,6 +48,7 @@ class Thought:
     proposal: View = "state"
     frozen: bool = False
     temperature: float = 1.0
+    quoted: bool = False
     drawn_by: int | None = field(default=None, compare=False, repr=False)
 
     @property

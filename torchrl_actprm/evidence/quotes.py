@@ -12,6 +12,7 @@ from itertools import pairwise
 from torchrl_actprm.data.conversation import Conversation
 
 SEPARATOR = " | "
+NOTHING = "-"  # The thought of an agent that finds nothing worth quoting.
 MAX_QUOTE_CHARACTERS = 160
 
 _JSON = re.compile(r"""\s*[\[{]\s*["'\[{]""")
@@ -115,3 +116,10 @@ def quotes_in(thought: str, state: Conversation) -> list[Quote]:
             start = holder.start + holder.text.index(text)
             found.append(Quote(holder.message, start, start + len(text), text))
     return found
+
+
+def is_quoted(thought: str, state: Conversation) -> bool:
+    """Whether ``thought`` is made of whole units of ``state``. A length limit may cut its last."""
+    *whole, last = thought.removesuffix(SEPARATOR.rstrip()).split(SEPARATOR)
+    texts = {NOTHING, *(quote.text for quote in units(state))}
+    return texts.issuperset(whole) and any(text.startswith(last) for text in texts)

@@ -144,6 +144,7 @@ class ModelMetadata:
         base: the model from which all its training began. If it is empty, that is the model
             itself, or the one under its adapter.
         optional_thoughts: whether it was trained to act after an empty thought too.
+        quoting: whether it was trained to think in quotes of the context.
         forms_version: of the rules that chose its forms of thought and call.
         quantize: how the weights under its adapter were quantized in training.
         base_fingerprint: of the weights under its adapter, if they are known.
@@ -152,6 +153,7 @@ class ModelMetadata:
     context: Context = field(default_factory=Context)
     base: str = ""
     optional_thoughts: bool = False
+    quoting: bool = False
     forms_version: int = FORMS_VERSION
     quantize: Quantize = "none"
     base_fingerprint: str = ""

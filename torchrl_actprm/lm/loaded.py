@@ -158,6 +158,7 @@ class LoadedModel(nn.Module):
             self._saved,
             context=chat.context,
             optional_thoughts=chat.optional_thoughts,
+            quoting=chat.quoting,
             forms_version=chat.forms_version,
         )
         if not self.has_adapter:

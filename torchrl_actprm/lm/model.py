@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
-from typing import Any, Self
+from typing import Self
 
 import torch
 from peft import LoraConfig
@@ -16,6 +17,7 @@ from torchrl_actprm._files import PathLike
 from torchrl_actprm.data.context import Context
 from torchrl_actprm.data.reply import Tokens
 from torchrl_actprm.lm import bases, folders, integrity, memory
+from torchrl_actprm.lm.constraint import Constraint
 from torchrl_actprm.lm.engine import fused
 from torchrl_actprm.lm.engine.base import Engine, Features
 from torchrl_actprm.lm.engine.logits import score_spans
@@ -81,6 +83,7 @@ class LanguageModel(LoadedModel):
         cuda_graphs: bool = False,
         quantize: Quantize | None = None,
         optional_thoughts: bool = False,
+        quoting: bool | None = None,
     ) -> Self:
         """Load a hub name, a model folder or an adapter's folder.
 
@@ -98,6 +101,8 @@ class LanguageModel(LoadedModel):
             quantize: store the frozen weights as ``"nf4"`` or ``"int8"``, with the ``quantize``
                 extra. By default, as they were when an adapter was trained, or ``"none"``.
             optional_thoughts: as in the constructor. A model that was saved with it keeps it.
+            quoting: whether its thoughts can only be quotes of the context. By default they can
+                only be that if it was trained on quotes.
         """
         source, device = str(source), folders.pick_device(device)
         dtype = folders.pick_dtype(precision, device)
@@ -118,6 +123,7 @@ class LanguageModel(LoadedModel):
             cuda_graphs=cuda_graphs,
             optional_thoughts=optional_thoughts or saved.optional_thoughts,
         )
+        lm.chat.quoting = saved.quoting if quoting is None else quoting
         lm._note_source(source, replace(saved, quantize=quantize, base_fingerprint=base))
         return lm
 
@@ -142,6 +148,7 @@ class LanguageModel(LoadedModel):
         max_tokens: int | Sequence[int],
         stop: Callable[[Sequence[int]], bool],
         sampling: Sampling | None = None,
+        constraints: Sequence[Constraint] = (),
         frozen: bool = False,
         cache: str = "state",
     ) -> list[Sample]:
@@ -153,6 +160,7 @@ class LanguageModel(LoadedModel):
             max_tokens: the most tokens to draw for one, or that number for each prompt.
             stop: given the tokens drawn so far, says whether to end there.
             sampling: the distribution to draw from.
+            constraints: none, or one a prompt. The log-probs are those under the constraint.
             frozen: whether the base model draws.
             cache: which cache to use. Each keeps the sequences of its last call.
         """
@@ -160,17 +168,20 @@ class LanguageModel(LoadedModel):
         check_range("max_tokens", min(limits, default=None), 1)
         if len(seeds) != len(prompts) or not all(prompts):
             raise ActPRMError("each prompt needs one seed and at least one token")
+        if len(constraints) not in (0, len(prompts)):
+            raise ActPRMError("give one constraint for each prompt, or none at all")
         if not prompts:
             return []
         self._check_length(max(len(p) + n for p, n in zip(prompts, limits, strict=True)))
         count = self.tokens["inference"]
         engine, drawn = self._pick(frozen=frozen), dict[int, Sample]()
-        rule: dict[str, Any] = {"stop": stop, "sampling": sampling or Sampling()}
+        draw = partial(sample, stop=stop, sampling=sampling or Sampling())
         for part in self.memory.cache_parts(prompts, limits):
             decoding = engine.decode([prompts[i] for i in part], count, cache)
-            rule["limits"] = [limits[i] for i in part]
+            own = [constraints[i] for i in part] if constraints else []
             with self._precision(), fused.casting_once():
-                drawn |= zip(part, sample(decoding, [seeds[i] for i in part], **rule), strict=True)
+                found = draw(decoding, [seeds[i] for i in part], own, limits=[limits[i] for i in part])
+            drawn |= zip(part, found, strict=True)
         samples = [drawn[index] for index in range(len(prompts))]
         count.unshared += sum(map(len, prompts)) + sum(len(s.tokens) - 1 for s in samples)
         return samples

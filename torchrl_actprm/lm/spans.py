@@ -43,6 +43,8 @@ class Span:
         tokens: those that follow it.
         start: how many of them are only context.
         sampling: the distribution under which the rest are scored.
+        allowed: for the first scored tokens, the only tokens that could have been drawn there, as
+            a :class:`Constraint` gives them. An empty entry allows any.
 
     Examples:
         >>> from torchrl_actprm.lm import Span
@@ -55,6 +57,7 @@ class Span:
     _: KW_ONLY
     start: int = 0
     sampling: Sampling = Sampling()
+    allowed: tuple[Tokens, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.prompt:

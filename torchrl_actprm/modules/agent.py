@@ -125,14 +125,13 @@ class Agent(Renamable, TensorDictModuleBase):
                 self.lm.chat, state, choose=auto or self.decoding == "admissible"
             )
         if self.think:
-            prompts = [turn.prompt for turn in turns.values()]
-            room = [limits.thought_room(self.lm.chat, turn.state) for turn in turns.values()]
             thoughts = common.think(
                 self.lm,
-                prompts,
-                [seeds[r] for r in turns],
+                [turn.prompt for turn in turns.values()],
+                [seeds[row] for row in turns],
+                states=list(states.values()),
                 temperature=temperature,
-                max_tokens=room,
+                max_tokens=[limits.thought_room(self.lm.chat, state) for state in states.values()],
             )
             for row, thought in zip(list(turns), thoughts, strict=True):
                 turns[row] = replace(turns[row], thought=thought, lead=thought.tokens)

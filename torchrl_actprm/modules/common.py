@@ -76,19 +76,26 @@ def think(
     prompts: Sequence[Tokens],
     seeds: Sequence[int],
     *,
+    states: Sequence[Conversation] = (),
     temperature: float,
     proposal: View = "state",
     frozen: bool = False,
     max_tokens: Sequence[int] | None = None,
 ) -> list[Thought]:
-    """One thought a prompt. ``max_tokens`` gives each its own limit, in place of the context's."""
+    """One thought a prompt.
+
+    Given the prompts' ``states``, a model that quotes can only quote them. ``max_tokens`` gives
+    each thought its own limit, in place of the context's.
+    """
     chat = lm.chat
+    constraints = list(map(chat.quote_constraint, states)) if chat.quoting else []
     samples = lm.generate(
         [prompt + chat.opening for prompt in prompts],
         seeds=seeds,
         max_tokens=chat.context.thought_tokens if max_tokens is None else max_tokens,
         stop=chat.ends_thought,
         sampling=chat.thought_sampling(temperature),
+        constraints=constraints,
         frozen=frozen,
         cache=proposal,
     )
@@ -97,4 +104,4 @@ def think(
         for sample in samples
     ]
     drawn_by = None if frozen else weights_checksum(lm)
-    return [replace(thought, drawn_by=drawn_by) for thought in thoughts]
+    return [replace(thought, quoted=bool(constraints), drawn_by=drawn_by) for thought in thoughts]

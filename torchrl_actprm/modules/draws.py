@@ -87,6 +87,12 @@ class Draws:
     state: Tensor | None
 
 
+def thought_span(chat: Chat, state: Conversation, prompt: Tokens, thought: Thought) -> Span:
+    """A thought's sampled tokens, under the distribution that they were drawn from."""
+    sampling, allowed = chat.thought_sampling(thought.temperature), chat.allowed(state, thought)
+    return Span(prompt + thought.opening, thought.sampled, sampling=sampling, allowed=allowed)
+
+
 def plan_draws(chat: Chat, state: Conversation, reply: Reply) -> ScoringPlan:
     """The spans of all that the policy drew. A logged action was not drawn, and so has none."""
     turn, written = Turn.open(chat, state, choose=reply.chosen), []
@@ -97,8 +103,7 @@ def plan_draws(chat: Chat, state: Conversation, reply: Reply) -> ScoringPlan:
                 "ratio; use state proposals"
             )
         turn = replace(turn, lead=thought.tokens)
-        sampling = chat.thought_sampling(thought.temperature)
-        written.append(Span(turn.prompt + thought.opening, thought.sampled, sampling=sampling))
+        written.append(thought_span(chat, state, turn.prompt, thought))
     if not (reply.action_tokens and reply.log_probs):
         raise ActPRMError("no language model drew this reply; collect with an Agent")
     if reply.chosen:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.data.conversation import Conversation, Message
 from torchrl_actprm.evidence import EvidenceModel, as_thought
+from torchrl_actprm.evidence.quotes import NOTHING
 from torchrl_actprm.lm import Chat
 from torchrl_actprm.modules.proposer import Proposer
 
@@ -47,5 +48,5 @@ class QuoteProposer(Proposer):
             if action is None:
                 raise ActPRMError("QuoteProposer needs the logged action, so keep it in hindsight")
             seen = state if self._chat is None else self._chat.visible(state)
-            thoughts.append([as_thought(self.evidence.chain(seen, action).quotes) or "-"])
+            thoughts.append([as_thought(self.evidence.chain(seen, action).quotes) or NOTHING])
         return thoughts

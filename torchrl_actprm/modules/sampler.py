@@ -91,6 +91,7 @@ class ThoughtSampler(Proposer):
             self.lm,
             [prompt for prompt in map(self._prompt, states, actions) for _ in range(count)],
             [derive_seed(seed, candidate) for seed in seeds for candidate in range(count)],
+            states=[s for s in states for _ in range(count)] if self.proposal == "state" else (),
             temperature=self.temperature,
             proposal=self.proposal,
             frozen=self._is_frozen(),

@@ -18,6 +18,7 @@ from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.lm.spans import Scores, Span
 from torchrl_actprm.modules.common import weights_checksum
 from torchrl_actprm.modules.critic import Critic
+from torchrl_actprm.modules.draws import thought_span
 from torchrl_actprm.objectives.base import TreeLoss
 
 
@@ -172,7 +173,7 @@ class ActPRMLoss(TreeLoss):
             encoded = [(self.lm.chat.encode_thought(thought), w) for thought, w in weighted]
             own = [
                 _CandidateTerm(
-                    Span(prompt, z.tokens + after, start=0 if z.sampled else len(z.tokens)),
+                    self._trained(states[row], prompt, z, after),
                     z,
                     None
                     if z.drawn_by == checksum
@@ -191,6 +192,13 @@ class ActPRMLoss(TreeLoss):
             terms += own
         return terms
 
+    def _trained(self, state: Conversation, prompt: Tokens, thought: Thought, after: Tokens) -> Span:
+        """The thought and what follows it. Quotes are scored as they were drawn: among quotes."""
+        if not thought.sampled:
+            return Span(prompt, thought.tokens + after, start=len(thought.tokens))
+        allowed = ((),) * len(thought.opening) + self.lm.chat.allowed(state, thought)
+        return Span(prompt, thought.tokens + after, allowed=allowed)
+
     def _rescoring(
         self, state: Conversation, view: View, prompt: Tokens, thought: Thought
     ) -> Span | None:
@@ -200,8 +208,7 @@ class ActPRMLoss(TreeLoss):
             return None
         if view == "state" and prompt != self.lm.chat.prompt(state):
             return None  # A long action shortened the prompt since sampling.
-        prompt += thought.opening
-        return Span(prompt, thought.sampled, sampling=self.lm.chat.thought_sampling(1.0))
+        return thought_span(self.lm.chat, state, prompt, thought)
 
     def _losses(self, terms: Sequence[_CandidateTerm], scores: Iterator[Scores]) -> Tensor:
         likelihood = kl = error = torch.zeros((), device=self.lm.model.device)

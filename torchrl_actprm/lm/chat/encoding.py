@@ -7,7 +7,7 @@ the action and the end of the turn. So every span is known from lengths alone.
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Final
+from typing import Final, TypeVar
 
 from transformers import PreTrainedTokenizerBase
 
@@ -18,17 +18,27 @@ from torchrl_actprm.data.hindsight import with_examples, with_hindsight
 from torchrl_actprm.data.reply import Thought, Tokens, View
 from torchrl_actprm.data.values import Record, dumps
 from torchrl_actprm.data.worked_examples import WorkedExample
+from torchrl_actprm.evidence.quotes import NOTHING, SEPARATOR, units
 from torchrl_actprm.lm.chat import serving
 from torchrl_actprm.lm.chat.forms import TOOL
 from torchrl_actprm.lm.chat.overflow import why_too_long
 from torchrl_actprm.lm.chat.template import Template
 from torchrl_actprm.lm.chat.versions import FORMS_VERSION
+from torchrl_actprm.lm.constraint import Constraint
 from torchrl_actprm.lm.spans import Sample, Sampling
 
 _Shown = tuple[Message | None, tuple[WorkedExample, ...]]  # A revealed action, and examples.
 _REMEMBERED = 256
 _CHARS_A_TOKEN = 6  # More than most text has.
 _SEAM_TOKENS = 64  # More than cutting a text in two can add.
+
+_Key, _Value = TypeVar("_Key"), TypeVar("_Value")
+
+
+def _remember(recent: dict[_Key, _Value], key: _Key, value: _Value) -> _Value:
+    if len(recent) >= _REMEMBERED:
+        del recent[next(iter(recent))]
+    return recent.setdefault(key, value)
 
 
 class Chat:
@@ -46,6 +56,8 @@ class Chat:
             keeps the version that it was trained with.
 
     Attributes:
+        quoting: whether a thought that is drawn from the state can only be quotes of it. Training
+            on quotes sets it, and it is saved with the model.
         opening: the forced tokens before a thought.
         empty_thought: a thought's delimiters with nothing between them.
         end_tokens: those that end a turn.
@@ -75,7 +87,7 @@ class Chat:
         self.context: Final = context
         self.max_tokens: Final = max_tokens
         self.counts: Counter[str] = Counter()
-        self.optional_thoughts = optional_thoughts
+        self.optional_thoughts, self.quoting = optional_thoughts, False
         self._size = len(tokenizer) if vocab_size is None else vocab_size
         self._further_ends = tuple(end_tokens)
         self._probe(forms_version)
@@ -88,6 +100,7 @@ class Chat:
     def _probe(self, version: int) -> None:
         tokenizer, self.forms_version = self.tokenizer, version
         self._recent: dict[tuple[Conversation, int, _Shown | None], Tokens] = {}
+        self._constraints: dict[Conversation, Constraint] = {}
         self._template = Template(tokenizer, version)
         forms = self._template.forms
         self._thoughts = forms.thoughts
@@ -208,10 +221,7 @@ class Chat:
         window, tokens = self._window(state, action_room, shown)
         windowed = int(window.dropped_turns > 0)
         self.counts.update(prompts=1, windowed=windowed, shortened=window.shortened)
-        if len(self._recent) >= _REMEMBERED:
-            del self._recent[next(iter(self._recent))]
-        self._recent[state, action_room, shown] = tokens
-        return tokens
+        return _remember(self._recent, (state, action_room, shown), tokens)
 
     def visible(self, state: Conversation) -> Conversation:
         """The part of ``state`` that its prompt shows."""
@@ -295,6 +305,24 @@ class Chat:
     def thought_sampling(self, temperature: float) -> Sampling:
         """How thoughts are drawn: without control tokens, so that an action always follows."""
         return Sampling(temperature=temperature, banned=self._banned)
+
+    def quote_constraint(self, state: Conversation) -> Constraint:
+        """Allows the thoughts that are whole quotes of what the prompt for ``state`` shows."""
+        if (known := self._constraints.get(state)) is not None:
+            return known
+        quotes = dict.fromkeys(quote.text for quote in units(self.visible(state)))
+        texts, banned = list(map(self._template.thought_text, quotes)), set(self._banned)
+        first, later = (
+            tuple(filter(banned.isdisjoint, map(self._encode, each)))
+            for each in ([NOTHING, *texts], [SEPARATOR + text for text in texts])
+        )
+        return _remember(self._constraints, state, Constraint(first, later, self._closing))
+
+    def allowed(self, state: Conversation, thought: Thought) -> tuple[Tokens, ...]:
+        """For a ``Span``: what could have been drawn in place of each token of ``thought``."""
+        if not thought.quoted:
+            return ()
+        return tuple(self.quote_constraint(state).allowed(thought.sampled[:-1]))
 
     def action_sampling(self, temperature: float) -> Sampling:
         """How actions are drawn: from all the tokens that the tokenizer knows."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
+from torchrl_actprm.data.reply import Tokens
 from torchrl_actprm.lm.engine.base import Engine, Features
 from torchrl_actprm.lm.spans import Sampling, Scores, Span
 
@@ -18,9 +20,20 @@ _LOGITS_A_CHUNK = {"cpu": 6 * 2**20, "cuda": 2**26}
 _LOGITS_KEPT = 2**26
 
 
-def log_distribution(logits: Tensor, sampling: Sampling) -> Tensor:
-    """Log-probs over the last dimension, in at least single precision."""
+def log_distribution(logits: Tensor, sampling: Sampling, allowed: Sequence[Tokens] = ()) -> Tensor:
+    """Log-probs over the last dimension, in at least single precision.
+
+    Args:
+        logits: a row for each distribution.
+        sampling: what shapes all of them.
+        allowed: for each row, the only tokens that it can draw. An empty entry allows any.
+    """
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    if any(allowed):
+        is_barred = np.zeros(logits.shape, dtype=bool)
+        for row, tokens in zip(is_barred, allowed, strict=True):
+            row[:], row[list(tokens)] = bool(tokens), False
+        logits = logits.masked_fill(torch.from_numpy(is_barred).to(logits.device), -torch.inf)
     if sampling.banned:
         banned = torch.tensor(sampling.banned, device=logits.device)
         logits = logits.index_fill(-1, banned, -torch.inf)
@@ -59,30 +72,39 @@ def _chunk_scores(
     *,
     heads: Sequence[Head],
     sampling: Sampling,
+    allowed: Sequence[Tokens],
     entropy: bool,
 ) -> Tensor:
     """A row a target: its log-prob, then any entropy, then any KL and reference log-prob."""
     logits = heads[0](features)
-    log_probs = log_distribution(logits, sampling)
+    log_probs = log_distribution(logits, sampling, allowed)
     columns = [log_probs[rows, targets]]
     if entropy:
         columns.append(entropy_of(log_probs)[rows])
     if reference_features is not None:
         other_logits = heads[1](reference_features)
-        own, other = log_probs, (other_log_probs := log_distribution(other_logits, sampling))
-        if sampling != Sampling():
+        other_log_probs = log_distribution(other_logits, sampling, allowed)
+        own, other = log_probs, other_log_probs
+        if sampling != Sampling() or any(allowed):
             own, other = (log_distribution(x, Sampling()) for x in (logits, other_logits))
         columns += [(own.exp() * (own - other)).sum(-1)[rows], other_log_probs[rows, targets]]
     return torch.stack(columns, -1)
 
 
 def _linearised(
-    features: Tensor, _: None, rows: Tensor, targets: Tensor, *, score: Callable[..., Tensor]
+    features: Tensor,
+    _: None,
+    rows: Tensor,
+    targets: Tensor,
+    *,
+    score: Callable[..., Tensor],
+    allowed: Sequence[Tokens],
 ) -> Tensor:
     """Log-probs through a frozen head, whose graph holds their slopes in place of the logits."""
     leaf = features.detach().requires_grad_()
     own_targets = targets.new_empty(len(leaf)).index_put_((rows,), targets)  # One a row, here.
-    scores = score(leaf, None, torch.arange(len(leaf), device=rows.device), own_targets)
+    own_rows = torch.arange(len(leaf), device=rows.device)
+    scores = score(leaf, None, own_rows, own_targets, allowed=allowed)
     (slopes,) = torch.autograd.grad(scores.sum(), leaf)
     return (scores.detach() + ((features - leaf.detach()) * slopes).sum(-1, keepdim=True))[rows]
 
@@ -111,6 +133,10 @@ def score_spans(
     targets = np.concatenate([span.targets for span in spans])
     kinds = list(dict.fromkeys(span.sampling for span in spans))
     kind_of = np.repeat([kinds.index(span.sampling) for span in spans], lengths)
+    allowed = [each for s in spans for _, each in zip_longest(s.targets, s.allowed, fillvalue=())]
+    numbers = {tokens: number for number, tokens in enumerate(dict.fromkeys(allowed))}
+    # Targets share their logits if they have the same row and the same allowed tokens.
+    places = all_rows * len(numbers) + np.array([numbers[tokens] for tokens in allowed])
     size = max(1, _LOGITS_A_CHUNK.get(features.device.type, _LOGITS_A_CHUNK["cuda"]) // vocab_size)
     other_rows = np.concatenate(passes[-1].rows)
     to_device = partial(torch.as_tensor, device=features.device)
@@ -118,7 +144,7 @@ def score_spans(
     for kind, sampling in enumerate(kinds):
         members = np.flatnonzero(kind_of == kind)
         linear = features.requires_grad and frozen_head and not entropy and len(passes) == 1
-        keys = all_rows[members] * vocab_size + (targets[members] if linear else 0)
+        keys = places[members] * vocab_size + (targets[members] if linear else 0)
         _, first, row_of = np.unique(keys, return_index=True, return_inverse=True)
         distinct = members[first]
         score = partial(_chunk_scores, heads=heads, sampling=sampling, entropy=entropy)
@@ -131,7 +157,8 @@ def score_spans(
             chunk = distinct[start : start + size]
             reference = passes[1].features[to_device(other_rows[chunk])] if passes[1:] else None
             wanted = to_device(row_of[inside] - start), to_device(targets[members[inside]])
-            parts.append(score(features[to_device(all_rows[chunk])], reference, *wanted))
+            own = features[to_device(all_rows[chunk])]
+            parts.append(score(own, reference, *wanted, allowed=[allowed[i] for i in chunk]))
             order.append(members[inside])
     scores = torch.cat(parts)[to_device(np.argsort(np.concatenate(order)))]
     names = ["log_probs", "entropy"] if entropy else ["log_probs"]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from torchrl_actprm.lm.constraint import Constraint
 from torchrl_actprm.lm.engine.base import DecodeSteps
 from torchrl_actprm.lm.engine.logits import draw, log_distribution
 from torchrl_actprm.lm.spans import Sample, Sampling
@@ -12,6 +13,7 @@ from torchrl_actprm.lm.spans import Sample, Sampling
 def sample(
     decoding: DecodeSteps,
     seeds: Sequence[int],
+    constraints: Sequence[Constraint] = (),
     *,
     limits: Sequence[int],
     stop: Callable[[Sequence[int]], bool],
@@ -24,7 +26,8 @@ def sample(
     stopped = [False] * len(seeds)
     live, logits = list(range(len(seeds))), next(decoding)
     while live:
-        distribution = log_distribution(logits, sampling)
+        allowed = [constraints[i].allowed(tokens[i])[-1] for i in live] if constraints else []
+        distribution = log_distribution(logits, sampling, allowed)
         drawn = draw(distribution, [generators[index] for index in live])
         picked = distribution.gather(-1, drawn[:, None])[:, 0]
         for index, token, log_prob in zip(live, drawn.tolist(), picked.tolist(), strict=True):
