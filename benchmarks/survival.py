@@ -24,7 +24,7 @@ from torchrl_actprm.trainers import Run
 
 _COMMON = "--model model --lora-rank 2 --thought-tokens 3 --history 1 --num-envs 2"
 _LINES = {
-    "train": "train logs.jsonl --steps-per-update 2 --num-thoughts 2 --eval-steps 2",
+    "train": "train logs.jsonl --mode bandit --steps-per-update 2 --num-thoughts 2 --eval-steps 2",
     "sft": "sft logs.jsonl --steps-per-update 2 --eval-steps 2",
     "rl": "rl babyai:GoToObj --turns-per-update 4 --max-turns 5 --eval-episodes 1",
 }

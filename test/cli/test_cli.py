@@ -15,7 +15,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 
 import tiny
-from torchrl_actprm.cli import main
+from torchrl_actprm.cli import demo, main
 from torchrl_actprm.data import read_logs
 from torchrl_actprm.lm import LanguageModel, Span
 from torchrl_actprm.modules import Critic
@@ -32,7 +32,10 @@ def test_collect_train_relabel_and_eval(actprm, model_folder, actions):
         f"collect {ENV} --episodes 6 --actions {actions} --out logs.jsonl"
     )
     live = f"--history 0 --learning-rate 0.01 --env {ENV} --env-episodes 2 --env-max-turns 2"
-    out = actprm(f"train logs.jsonl --out run --model {model_folder} --updates 2 {SMALL} {live}")
+    out = actprm(
+        f"train logs.jsonl --out run --mode bandit --model {model_folder} --updates 2 "
+        f"{SMALL} {live}"
+    )
     assert "computed" in out
     assert Run("run").record["best"]["picked_by"] == "success_rate"
 
@@ -69,7 +72,7 @@ def test_collect_train_relabel_and_eval(actprm, model_folder, actions):
 @pytest.mark.slow
 def test_flags_go_on_top_of_a_preset_and_zero_is_a_value(actprm, model_folder):
     actprm(f"collect {ENV} --episodes 3 --out logs.jsonl")
-    common = f"train logs.jsonl --updates 1 --max-turns 2 --held-out 0 {SMALL}"
+    common = f"train logs.jsonl --mode bandit --updates 1 --max-turns 2 --held-out 0 {SMALL}"
     actprm(
         f"{common} --model {model_folder} --out a --preset nobandit --gamma 0 --no-keep-thoughts"
     )
@@ -137,7 +140,10 @@ def test_the_expert_and_random_moves(actprm):
         ("train logs.jsonl --out run --model MODEL --max-tokens 50", "raise max_tokens"),
         ("train logs.jsonl --out run --model MODEL --max-tokens 5000", "between 1 and 4096"),
         ("train failed.jsonl --out run", "--all-episodes"),
-        ("train logs.jsonl --out run --keep 0.99", "keep has no effect without a relabel stage"),
+        (
+            "train logs.jsonl --out run --mode bandit --keep 0.9",
+            "no effect without a relabel stage",
+        ),
         ("train logs.jsonl --out run --gama 2", "--gamma"),
         (f"rl {ENV} --out used", "exists already"),
         (f"rl {ENV} --out run --max-turns 0", "max_turns must be at least 1, not 0"),
@@ -194,11 +200,20 @@ def test_a_mistake_gets_one_line_and_status_2_and_leaves_nothing(actprm, model_f
 
 @pytest.mark.slow
 def test_the_babyai_demo(actprm, model_folder):
-    out = actprm(f"demo babyai --model {model_folder} --updates 1 --episodes 1")
+    out = actprm(f"demo babyai --model {model_folder} --updates 2 --episodes 1")
     assert all(part in out for part in ("The agent thinks", "The thinking agent won"))
-    assert Run("runs/demo/actprm/seed-0").record["finished"]
+    assert Run("runs/demo").record["finished"]
     assert 'class="grid"' in Path("runs/demo/report.html").read_text()
     assert "every worked example" not in actprm.err
+
+
+@pytest.mark.slow
+def test_the_lookup_demo(actprm, model_folder, monkeypatch):
+    monkeypatch.setitem(demo._WORLDS, "lookup", replace(demo._WORLDS["lookup"], logs=30))
+    shown = actprm(f"demo --model {model_folder} --updates 2 --episodes 2")
+    assert re.search(r"Cloning the actions won \d\.\n  The thinking agent won \d", shown)
+    assert not any(m.thought for e in read_logs("runs/demo/logs.jsonl") for m in e.messages)
+    assert "<mark>" in Path("runs/demo/report.html").read_text()
 
 
 def test_main_prints_to_any_stream():

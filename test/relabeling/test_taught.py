@@ -8,7 +8,6 @@ import shutil
 import signal
 import weakref
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -22,12 +21,9 @@ import tiny
 from server import numbered, refusal, serving
 from torchrl_actprm import ActPRMError, ActPRMWarning
 from torchrl_actprm._tensordicts import get_objects, stack_objects
-from torchrl_actprm.cli import demo
 from torchrl_actprm.data import (
     Candidates,
     Conversation,
-    Episode,
-    Message,
     Thought,
     read_logs,
     write_logs,
@@ -39,7 +35,7 @@ from torchrl_actprm.objectives import SFTLoss
 from torchrl_actprm.relabeling import parts
 from torchrl_actprm.relabeling.relabeller import Relabeller
 from torchrl_actprm.runs.samples import MetricsAndSamples
-from torchrl_actprm.trainers import Recipe, Run, driver, optimizer
+from torchrl_actprm.trainers import Run, driver, optimizer
 from torchrl_actprm.trainers.stages.self_training import posterior_weights
 
 SMALL = "--thought-tokens 5 --action-tokens 4 --num-thoughts 2"
@@ -307,7 +303,7 @@ def rates(monkeypatch):
 def test_the_plateau_schedule_halves_the_rate_and_then_stops(tmp_path, rates, monkeypatch):
     curve = iter([0.1, 0.2, 0.2, 0.1, 0.3, 0.3, 0.3, 0.3, 0.3])
     monkeypatch.setattr(
-        "torchrl_actprm.trainers.stages.sft.score_logged",
+        "torchrl_actprm.trainers.stages.sft.score_actions",
         lambda *_, **__: MetricsAndSamples({"likelihood_logged": next(curve)}),
     )
     record = small_runs.train(
@@ -485,31 +481,3 @@ def test_compare_trains_each_arm_to_its_best(actprm, model_folder, teacher):
         (4, 1),
     ]
     assert records["uniform"]["labelling"]["kept"] == records["actprm"]["labelling"]["steps"]
-
-
-@pytest.mark.slow
-def test_the_lookup_demo(actprm, model_folder, teacher, monkeypatch):
-    full = demo._DEMOS["lookup"]
-    fewer = full.options | {"teacher_steps": 4, "eval_steps": 2, "env_episodes": 2}
-    monkeypatch.setitem(demo._DEMOS, "lookup", replace(full, logs=20, options=fewer))
-    shown = actprm(f"demo --model {model_folder} --teacher {teacher} --updates 2 --episodes 4")
-    arms = json.loads(Path("runs/demo/results.json").read_text())["arms"]
-    assert f"Cloning the actions won {4 * arms['action-only']['success']['value']:.0f}." in shown
-    assert "and 0% of its thoughts were true" in shown
-    assert not any(m.thought for e in read_logs("runs/demo/logs.jsonl") for m in e.messages)
-    assert "Are the thoughts real?" in Path("runs/demo/report.html").read_text()
-
-
-@pytest.mark.slow
-def test_the_quoted_preset_clones_the_evidence_and_refuses_logs_without_any(tmp_path, cloned):
-    def log(n, answer):
-        text = f"Box {n} holds X{n}7. Box {n + 1} holds Y{n}3. What is in box {n}?"
-        return Episode((Message("user", text), Message("assistant", answer)))
-
-    recipe = Recipe.from_preset("quoted", updates=1, steps_per_update=4, eval_steps=1)
-    lm = tiny.language_model(context=replace(tiny.CONTEXT, thought_tokens=24))
-    small_runs.train(recipe, tmp_path / "a", lm=lm, data=[log(n, f"X{n}7") for n in range(24)])
-    assert len(cloned) == 4
-    assert all(m.thought == f"Box {m.content[1:-1]} holds {m.content}." for m in cloned)
-    with pytest.raises(ActPRMError, match="clone them with sft"):
-        small_runs.train(recipe, tmp_path / "b", data=[log(n, "yes") for n in range(24)])

@@ -73,7 +73,8 @@ def test_no_entry_of_a_checkpoint_is_skipped(tmp_path, change, cause):
 @pytest.mark.slow
 def test_from_takes_the_final_model_and_says_what_it_leaves(actprm, model_folder):
     write_logs(small_runs.LOGS, "logs.jsonl")
-    train = "train logs.jsonl --updates 1 --steps-per-update 2 --eval-steps 1 --learning-rate 0"
+    train = "train logs.jsonl --mode bandit --updates 1 --steps-per-update 2 --eval-steps 1"
+    train += " --learning-rate 0"
     own = "--examples lookup --num-thoughts 2"
     actprm(f"{train} --out a --model {model_folder} --thought-tokens 2 {own}")
     tiny.nudge(lm := small_runs.LanguageModel.from_pretrained("a/final")).save("a/final")

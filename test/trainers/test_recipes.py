@@ -91,7 +91,7 @@ def test_the_best_model_is_that_of_any_stage_and_acts_as_its_stage_did(tmp_path,
 def test_what_ends_a_stage(tmp_path, monkeypatch, until, updates, ended_by):
     curve = iter([0.1, 0.2, 0.3, 0.4, 0.4, *[0.1] * 9])
     monkeypatch.setattr(
-        "torchrl_actprm.trainers.stages.sft.score_logged",
+        "torchrl_actprm.trainers.stages.sft.score_actions",
         lambda *_, **__: MetricsAndSamples({"likelihood_logged": next(curve)}),
     )
     stages = [SFTSettings(updates=9, **until), SFTSettings()]

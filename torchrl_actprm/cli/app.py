@@ -63,7 +63,7 @@ _COMMANDS: list[tuple[str, Command, tuple[str, ...]]] = [
     ("inspect", logs.inspect, ()),
     ("convert", logs.convert, ()),
     ("examples", examples.examples, ()),
-    ("train", learn.train, _THINKING),
+    ("train", learn.train, (*_THINKING, "think")),
     (
         "relabel",
         relabel.relabel,

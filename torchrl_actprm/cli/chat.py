@@ -11,7 +11,9 @@ from torchrl_actprm._errors import ActPRMError, printable
 from torchrl_actprm._progress import note
 from torchrl_actprm.cli import options, reading
 from torchrl_actprm.cli.flags import Given, flags
+from torchrl_actprm.data import Conversation
 from torchrl_actprm.data.formats.canonical import episode_record
+from torchrl_actprm.data.openai_messages import read_conversation
 from torchrl_actprm.data.values import Record
 from torchrl_actprm.settings.common import EVAL_TEMPERATURE
 
@@ -42,15 +44,27 @@ def _show(label: str, text: str) -> None:
     print(f"{label}: {printable(text)}")
 
 
+def _show_thought(thought: str, state: Conversation) -> None:
+    """With each quote marked in the place that it comes from."""
+    from torchrl_actprm.evidence.quotes import excerpts
+
+    _show("Thought", thought)
+    for each in excerpts(thought, state):
+        shown = {name: printable(text.replace("\n", " ")) for name, text in each.items()}
+        quote = typer.style(f"[[{shown['quote']}]]", reverse=True)
+        typer.echo(f"  From the {shown['role']}: {shown['before']}{quote}{shown['after']}")
+
+
 def _talk(agent: "Agent", messages: list[Record], tools: list[Record], thoughts: bool) -> None:
     while True:
         if not messages or messages[-1]["role"] != "tool":
             if not (said := _typed("You")).strip():
                 continue
             messages.append({"role": "user", "content": said})
-        messages.append(reply := agent.reply(messages, tools=tools))
+        reply = agent.reply(messages, tools=tools)
         if thoughts and reply.get("reasoning_content"):
-            _show("Thought", reply["reasoning_content"])
+            _show_thought(reply["reasoning_content"], read_conversation(messages, tools))
+        messages.append(reply)
         if reply["content"] is not None:
             _show("Agent", reply["content"])
         for call in reply.get("tool_calls", ()):

@@ -13,6 +13,8 @@ import typer
 from pydantic import TypeAdapter, ValidationError
 
 from torchrl_actprm._errors import ActPRMError, at, check_range
+from torchrl_actprm._progress import note
+from torchrl_actprm.cli import options
 from torchrl_actprm.cli.flags import Command, Given, keyword, settings_flags, with_parameters
 from torchrl_actprm.runs.record import RECORD, check_new_run, has_record, read_record, stored_recipe
 from torchrl_actprm.settings.common import StageSettings
@@ -111,6 +113,13 @@ def _to_keep(values: Given) -> Given:
     return values | {name: str(folder.resolve()) for name, folder in starts.items()}
 
 
+def _new_folder(command: str, *, resume: bool) -> Path:
+    if resume or options.under_torchrun():
+        raise ActPRMError(f"{'--resume' if resume else 'torchrun'} needs the run's folder as --out")
+    note(f"The run is kept in {(folder := options.free_folder(command))}.")
+    return folder
+
+
 def configurable(*stages: type[StageSettings]) -> Callable[[Command], Command]:
     """Give a command ``--config``, and the flags of these stages.
 
@@ -122,6 +131,7 @@ def configurable(*stages: type[StageSettings]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         name, handed = command.__name__, ("recipe", "changes", "notes")
         own = [p for p in inspect.signature(command).parameters.values() if p.name not in handed]
+        own = [p.replace(default=None) if p.name == "out" else p for p in own]
         settable = [p for p in own if p.kind is p.KEYWORD_ONLY and p.name not in _OF_ONE_CALL]
         others = {p.name: p.annotation for p in settable}
         flags = others | {p.name: p.annotation for p in of_stages}
@@ -129,6 +139,8 @@ def configurable(*stages: type[StageSettings]) -> Callable[[Command], Command]:
 
         @wraps(command)
         def wrapper(*, config: Path | None, **arguments: Any) -> None:
+            if arguments["out"] is None:
+                arguments["out"] = _new_folder(name, resume=arguments["resume"])
             out, values = arguments["out"], Given()
             recipe: Recipe | None = None
             if not (resumed := arguments["resume"] and has_record(out)):
@@ -148,8 +160,9 @@ def configurable(*stages: type[StageSettings]) -> Callable[[Command], Command]:
             if (preset := values.pop("preset", None)) is not None:
                 if recipe is not None and not resumed:
                     raise ActPRMError(f"{config} has stages of its own; leave out the preset")
-                recipe = recipe or Recipe.from_preset(preset)
-                if recipe.preset not in (None, preset):
+                if recipe is None and (name, preset) != ("train", "auto"):  # Train adapts that one.
+                    recipe = Recipe.from_preset(preset)
+                if recipe is not None and recipe.preset not in (None, preset):
                     raise ActPRMError(f"cannot resume {out}: its preset was {recipe.preset}")
             if (
                 recipe is not None

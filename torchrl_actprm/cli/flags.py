@@ -14,7 +14,8 @@ from torchrl_actprm.settings.base import Choice, Option, Settings, parts_of
 Command = Callable[..., None]
 Given = dict[str, Any]
 # These differ from stage to stage, so they are set in a recipe's file.
-_OF_ONE_STAGE = ("name", "start", "share", "keep_optimizer", "min_updates", "rehearsal")
+_OF_ONE_STAGE = {"name", "start", "optional", "share", "keep_optimizer", "rehearsal"}
+_OF_ONE_STAGE |= {"min_updates", "min_loss"}
 _MAIN, _OTHERS = "Main options", "More options"
 
 

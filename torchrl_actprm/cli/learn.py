@@ -1,77 +1,24 @@
 """The commands that make a model: ``train``, ``sft``, ``rl`` and ``export``."""
 
-import os
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from torchrl_actprm._files import check_unused
-from torchrl_actprm._progress import duration, note
+from torchrl_actprm._progress import note
 from torchrl_actprm.cli import options, reading
 from torchrl_actprm.cli.config import configurable
 from torchrl_actprm.cli.flags import Given, flags
+from torchrl_actprm.cli.summary import print_summary
 from torchrl_actprm.data import read_examples
 from torchrl_actprm.settings.actprm import ActPRMSettings
+from torchrl_actprm.settings.default_recipe import default_recipe
 from torchrl_actprm.settings.recipe import Recipe
 from torchrl_actprm.settings.relabel import RelabelSettings
 from torchrl_actprm.settings.rl import CPU_SIZES, RLSettings, load_reward
 from torchrl_actprm.settings.sft import SFTSettings
-
-if TYPE_CHECKING:
-    from torchrl_actprm.trainers import Run
-
-_FEW_UPDATES = 10
-_ENDINGS = {
-    "updates": "its updates were made",
-    "patience": "validation stopped improving",
-    "target": "validation reached its target",
-    "time_limit": "its time was up",
-    "token_limit": "its tokens were spent",
-}
-
-
-def _describe_stage(stage: Given) -> str:
-    if stage["stage"] != "relabel":
-        ending = f", when {_ENDINGS[stage['ended_by']]}" if "ended_by" in stage else ""
-        return f"Stage {stage['stage']} ended at update {stage['updates']}{ending}."
-    true = stage["kept_true"]
-    return (
-        f"Labelled {stage['steps']} steps in {duration(stage['seconds'])}, for "
-        f"{stage['tokens']:,} tokens weighted by size, and kept {stage['kept']}"
-    ) + ("." if true is None else f", of which {true:.0%} have true thoughts.")
-
-
-def print_summary(run: "Run") -> None:
-    if options.under_torchrun() and os.environ["RANK"] != "0":
-        return
-    record, context = run.record, run.record["context"]
-    updates = record["updates"]
-    print(
-        f"Trained {updates} update{'' if updates == 1 else 's'} in {duration(record['seconds'])}."
-    )
-    if len(record["stages"]) > 1:
-        print(*map(_describe_stage, record["stages"]), sep="\n")
-    if (run.recipe().updates or _FEW_UPDATES) < _FEW_UPDATES:
-        print("So few updates teach little; ask for more with --updates.")
-    for name, curve in run.metrics().items():
-        if name.startswith("validation/likelihood_"):
-            kind = name.removeprefix("validation/likelihood_").replace("_", " ")
-            print(f"Held-out likelihood, {kind}: {curve[0][1]:.3f} -> {curve[-1][1]:.3f}")
-        elif name == "validation/success_rate":
-            print(f"Validation success: {', '.join(f'{v:.0%} at update {u}' for u, v in curve)}")
-    for phase, count in record["tokens"].items():
-        computed, unshared = count["computed"], count["unshared"]
-        ratio = f" ({unshared / computed:.1f} times as many)" if computed else ""
-        print(f"Tokens for {phase}: {computed:,} computed, {unshared:,} if unshared{ratio}")
-    if context["windowed"] or context["shortened"]:
-        print(
-            f"To fit the context, {context['windowed']} of {context['prompts']} prompts dropped "
-            f"old turns, and {context['shortened']} observations were shortened."
-        )
-    best = record["best"]
-    print(f"Best model: {run.best} (update {best['update']}, by {best['picked_by']})")
 
 
 def checked(recipe: Recipe) -> Recipe:
@@ -114,8 +61,8 @@ def train(
     loading: Given,
     how: Given,
 ) -> None:
-    """Learn to think before the logged actions, by Act-PRM or by a recipe of several stages."""
-    recipe = checked((recipe or Recipe([ActPRMSettings()])).replace(**changes))
+    """Make the best agent that the logs allow: clone them, and learn to think if that helps."""
+    recipe = checked(default_recipe(changes) if recipe is None else recipe.replace(**changes))
     episodes = reading.read_episodes(logs, how, all_episodes=all_episodes, limit=max_episodes)
 
     from torchrl_actprm.trainers import run_recipe

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, fields, replace
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -46,7 +47,7 @@ Think = Annotated[
     bool | None, typer.Option(help="Think before each action. [default: as in the run, or yes]")
 ]
 Temperature = Annotated[float, typer.Option(min=0, help="At 0, take the likeliest.")]
-OutRun = Annotated[Path, typer.Option(help="The run folder to create.")]
+OutRun = Annotated[Path, typer.Option(help="The folder to create. [default: runs/COMMAND]")]
 StartModel = Annotated[
     str | None, typer.Option(help=f"A hub name or a folder. [default: {SMALL_MODEL}]")
 ]
@@ -54,8 +55,8 @@ Preset = Annotated[
     str | None,
     typer.Option(
         metavar=f"[{'|'.join(PRESETS)}]",
-        help="The recipe. Taught learns from a teacher, and quoted from the evidence for each "
-        "action. Bandit and nobandit are the paper's. Other flags go on top.",
+        help="The recipe. Auto, train's default, needs no teacher. Taught learns from one. Bandit "
+        "and nobandit are the paper's. Other flags go on top.",
     ),
 ]
 Resume = Annotated[
@@ -98,6 +99,12 @@ class TraineeFlags(ModelFlags):
     tree_tokens: Annotated[
         int | None, "Tokens trained at once. Lower saves memory. By default 512 on a CPU."
     ] = None
+
+
+def free_folder(name: str) -> Path:
+    """The first of ``runs/NAME``, ``runs/NAME-2`` and so on that does not exist."""
+    folders = (Path("runs", name if number == 1 else f"{name}-{number}") for number in count(1))
+    return next(folder for folder in folders if not folder.exists())
 
 
 def open_run(model: str | None, from_run: Path | None) -> "Run | None":

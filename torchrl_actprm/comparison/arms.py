@@ -19,7 +19,7 @@ from torchrl_actprm.relabeling.files import OutputForm, relabel_file, relabel_se
 from torchrl_actprm.relabeling.job import RelabelJob
 from torchrl_actprm.relabeling.labels import are_whole, has_labels, labelling_cost
 from torchrl_actprm.runs.folder import LABELS
-from torchrl_actprm.runs.monitor import ranking
+from torchrl_actprm.runs.ranking import ranking
 from torchrl_actprm.runs.record import RUN_FORMAT, has_record
 from torchrl_actprm.settings.compare import Arm, Match
 from torchrl_actprm.trainers import Recipe, RelabelSettings, Run, SFTSettings, run_recipe

@@ -31,8 +31,14 @@ from torchrl_actprm.runs.record import (
     read_record,
     write_record,
 )
-from torchrl_actprm.runs.resume import check_same, describe, digest, keep_forms
-from torchrl_actprm.settings.common import LogSettings
+from torchrl_actprm.runs.resume import (
+    check_same,
+    describe,
+    digest,
+    keep_forms,
+    with_stored_defaults,
+)
+from torchrl_actprm.settings.common import STEPS_PER_UPDATE, LogSettings
 from torchrl_actprm.settings.compare import Arm, CompareSettings, Match
 from torchrl_actprm.trainers import ActPRMSettings, Recipe, RLSettings
 from torchrl_actprm.trainers.log_splits import (
@@ -109,7 +115,9 @@ def _matched(recipe: Recipe, match: Match, train_steps: int) -> Recipe:
         return recipe.replace(updates=sum(filter(None, own)))
     is_open = last["schedule"] == "plateau" or last["token_limit"] or recipe.limit.token_limit
     if recipe.updates is None and (match == "updates" or not is_open):
-        return recipe.replace(updates=math.ceil(train_steps / last["steps_per_update"]))
+        return recipe.replace(
+            updates=math.ceil(train_steps / (last["steps_per_update"] or STEPS_PER_UPDATE))
+        )
     return recipe
 
 
@@ -187,6 +195,7 @@ def compare(
     """
     recipe = settings if isinstance(settings, Recipe) else Recipe([settings or ActPRMSettings()])
     plan, folder = plan or CompareSettings(), Path(out)
+    recipe = with_stored_defaults(recipe, folder) if resume else recipe
     last = _last_stage(recipe, plan)
     ends_on_plateau = last.optimization.schedule == "plateau" and recipe.updates is None
     match = plan.match or ("best" if ends_on_plateau else "updates")

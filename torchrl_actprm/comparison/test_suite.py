@@ -11,7 +11,7 @@ from torchrl_actprm.data.tasks import opening_of, task_ids, task_names, task_of
 from torchrl_actprm.data.values import Record
 from torchrl_actprm.envs import WorldEnv
 from torchrl_actprm.envs.registry import action_options
-from torchrl_actprm.evaluation.offline import is_match, replay
+from torchrl_actprm.evaluation.offline import is_right, marks_of, replay
 from torchrl_actprm.evaluation.validation import live_rows, unseen_tasks_env
 from torchrl_actprm.lm import LanguageModel, Span
 from torchrl_actprm.modules import Agent
@@ -101,7 +101,7 @@ class TestSuite:
                 tokens = chat.action_tokens(logged)
                 prompt = chat.prompt(state, action_length=len(tokens))
                 spans.append(Span(prompt, lead + tokens, start=len(lead)))
-                matches.append(int(is_match(logged, reply.message)))
+                matches.append(int(is_right(marks_of(logged, reply.message))))
             numbers = steps["episode"].flatten().tolist()
             for number, hit, score in zip(numbers, matches, agent.lm.score(spans), strict=True):
                 nats = -score.sum().item()

@@ -19,6 +19,8 @@ from torchrl_actprm.envs.replay import LogReplayEnv, steps_of
 from torchrl_actprm.evaluation.intervals import wilson_interval
 from torchrl_actprm.worlds.moves import match
 
+Marks = dict[str, bool]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Rate:
@@ -55,7 +57,8 @@ def _comparable(value: Any) -> Any:
     return isinstance(value, bool), value
 
 
-def _marks(logged: Message, made: Message) -> dict[str, bool]:
+def marks_of(logged: Message, made: Message) -> Marks:
+    """In what respects an action agrees with the logged one."""
     if not logged.tool_calls:
         return {
             "reply_rate": not made.tool_calls and not made.is_blank,
@@ -73,9 +76,9 @@ def _marks(logged: Message, made: Message) -> dict[str, bool]:
     }
 
 
-def is_match(logged: Message, made: Message) -> bool:
+def is_right(marks: Marks) -> bool:
     """Whether an action has the logged calls and arguments, or the logged words."""
-    return _marks(logged, made)["argument_match" if logged.tool_calls else "reply_match"]
+    return marks["argument_match" if "argument_match" in marks else "reply_match"]
 
 
 def replay(
@@ -151,7 +154,7 @@ def evaluate_logs(
             if reply.fault is not None:
                 warnings.warn(f"a step is left out, as {reply.fault}", ActPRMWarning, stacklevel=2)
                 continue
-            for name, right in _marks(logged, reply.message).items():
+            for name, right in marks_of(logged, reply.message).items():
                 marks[name].append(right)
     if not marks:
         raise ActPRMError("every step was lost to a fault; the warnings above give the causes")

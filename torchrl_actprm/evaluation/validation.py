@@ -15,7 +15,7 @@ from torchrl_actprm._progress import note
 from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.collectors.stock import play
 from torchrl_actprm.data.conversation import Conversation, Episode, Message
-from torchrl_actprm.data.reply import Thought
+from torchrl_actprm.data.reply import Thought, Tokens
 from torchrl_actprm.data.tasks import task_ids
 from torchrl_actprm.data.values import Record
 from torchrl_actprm.data.worked_examples import WorkedExample
@@ -26,6 +26,7 @@ from torchrl_actprm.envs.world import WorldEnv
 from torchrl_actprm.evaluation.diagnostics import dependence, grounding
 from torchrl_actprm.evaluation.live import evaluate
 from torchrl_actprm.evaluation.metrics import thought_metrics
+from torchrl_actprm.evaluation.offline import Marks, is_right, marks_of
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.modules import (
     ActionLikelihood,
@@ -39,12 +40,14 @@ from torchrl_actprm.objectives import SFTLoss
 from torchrl_actprm.runs.samples import STEPS, MetricsAndSamples, episode_samples, step_samples
 from torchrl_actprm.settings.common import (
     EVAL_EPISODES,
+    EVAL_STEPS,
     EVAL_TEMPERATURE,
     LiveValidation,
     LogSettings,
 )
 
-LIVE_ROWS = 32
+LIVE_ROWS = _HELD_OUT_ROWS = 32
+_SPARE_TOKENS = 16  # An action is cut, and wrong, at twice the logged length and this many more.
 _STRETCH = 4  # Steps in a row, so that the later ones have the model's own thoughts behind them.
 _FIGURES = {
     "likelihood_state": "candidate_log_reward",
@@ -61,7 +64,7 @@ def spread_steps(episodes: Sequence[Episode], settings: LogSettings) -> list[Epi
         for number, episode in enumerate(episodes)
         for index in steps_of(episode, calls_only=steps.calls_only)[: steps.max_turns]
     ]
-    count = min(settings.validation.eval_steps, len(places))
+    count = min(settings.validation.eval_steps or EVAL_STEPS, len(places))
     gaps, skipped = max(1, (count - 1) // _STRETCH), len(places) - count
     chosen = {places[step + step // _STRETCH * skipped // gaps] for step in range(count)}
 
@@ -84,11 +87,14 @@ def _swapped(lm: LanguageModel, steps: TensorDictBase, earlier: Sequence[Thought
     return list(map(math.exp, ActionLikelihood(lm).log_rewards(states, others, actions)))
 
 
-def _replay(episodes: Sequence[Episode], settings: LogSettings, *, thoughts: bool) -> LogReplayEnv:
+def replay_steps(
+    episodes: Sequence[Episode], settings: LogSettings, *, thoughts: bool = False
+) -> LogReplayEnv:
+    """An env that goes once through ``eval_steps`` of the episodes' steps."""
     chosen = spread_steps(episodes, settings)
     return LogReplayEnv(
         chosen,
-        num_envs=min(settings.options()["num_envs"] or 1, len(chosen)),
+        num_envs=min(_HELD_OUT_ROWS, len(chosen)),
         calls_only=settings.steps.calls_only,
         thoughts=thoughts,
         max_episodes=len(chosen),
@@ -96,15 +102,42 @@ def _replay(episodes: Sequence[Episode], settings: LogSettings, *, thoughts: boo
     )
 
 
-def score_logged(
-    lm: LanguageModel, episodes: Sequence[Episode], settings: LogSettings, *, think: bool
+def _act(lm: LanguageModel, steps: TensorDictBase, leads: Sequence[Tokens]) -> list[Marks]:
+    """Write the likeliest action after each lead, and compare it with the logged one."""
+    chat, states = lm.chat, get_objects(steps, "observation")
+    logged = get_objects(steps, "logged_action")
+    longest = max(len(chat.action_tokens(action)) for action in logged)
+    samples = lm.generate(
+        [chat.prompt(state) + lead for state, lead in zip(states, leads, strict=True)],
+        seeds=[0] * len(states),
+        max_tokens=min(chat.context.action_tokens, 2 * longest + _SPARE_TOKENS),
+        stop=chat.ends_action,
+        sampling=chat.action_sampling(0),
+    )
+    made = (chat.read_action(x.tokens, tools=s.tools) for x, s in zip(samples, states, strict=True))
+    return list(map(marks_of, logged, made))
+
+
+def _accuracies(marks: Sequence[Marks]) -> dict[str, float]:
+    """The share of right actions and, where the log has calls, of right tools and arguments."""
+    found = {"accuracy": fmean(map(is_right, marks)), "steps": len(marks)}
+    if calls := [each for each in marks if "name_accuracy" in each]:
+        names = ("name_accuracy", "argument_match")
+        found |= {name: fmean(each[name] for each in calls) for name in names}
+        found["calls"] = len(calls)
+    return found
+
+
+def score_actions(
+    lm: LanguageModel, episodes: Sequence[Episode], settings: LogSettings
 ) -> MetricsAndSamples:
-    """The logged replies' mean likelihood a token, with or without the logs' own thoughts."""
-    loss, scores = SFTLoss(lm, think=think), []
-    for steps in play(_replay(episodes, settings, thoughts=think), LoggedPolicy()):
+    """How an agent that does not think acts, and the logged actions' mean likelihood a token."""
+    loss, scores, marks = SFTLoss(lm, think=False), [], []
+    for steps in play(replay_steps(episodes, settings), LoggedPolicy()):
         scores += lm.score(loss.spans(steps))
+        marks += _act(lm, steps, [lm.chat.no_thought] * len(steps))
     likelihood = fmean(float(score.mean().exp()) for score in scores)
-    return MetricsAndSamples({"likelihood_logged": likelihood, "steps": len(scores)})
+    return MetricsAndSamples({"likelihood_logged": likelihood} | _accuracies(marks))
 
 
 def score_thoughts(
@@ -115,26 +148,28 @@ def score_thoughts(
     examples: Sequence[WorkedExample] = (),
     hindsight: Proposer | None = None,
 ) -> MetricsAndSamples:
-    """The logged actions' mean likelihood a token, after one thought of each kind.
+    """How an agent that thinks acts, and the logged actions' likelihood after each kind of thought.
 
     No thought is picked by its score, and only state thoughts stay in the context, so no logged
     action reaches the state figure.
     """
     scorer = ActionScorer(lm)
+    temperature = 0 if lm.chat.quoting else EVAL_TEMPERATURE  # At 0, free text tends to loop.
     sampler = ThoughtSampler(
-        lm, num_thoughts=1, proposal="state", temperature=EVAL_TEMPERATURE, seed=settings.seed
+        lm, num_thoughts=1, proposal="state", temperature=temperature, seed=settings.seed
     )
     modules = [sampler, scorer]
     if hindsight is not None:
         copy = TensorDictModule(lambda x: x, ["candidate_log_reward"], ["hindsight_log_reward"])
         modules[:0] = hindsight, scorer, copy
-    env = _replay(episodes, settings, thoughts=False)
+    env, marks = replay_steps(episodes, settings), list[Marks]()
     figures: defaultdict[str, list[float]] = defaultdict(list)
     states, thoughts, shown = list[Conversation](), list[Thought](), list[Record]()
     for steps in play(env, TensorDictSequential(*modules)):
         figures["likelihood_swapped"] += _swapped(lm, steps, thoughts)
         states += map(lm.chat.visible, get_objects(steps, "observation"))
-        thoughts += [reply.thought for reply in get_objects(steps, "action")]
+        thoughts += (own := [reply.thought for reply in get_objects(steps, "action")])
+        marks += _act(lm, steps, [thought.tokens for thought in own])
         shown += step_samples(steps) if len(shown) < STEPS else []
         for name, key in _FIGURES.items():
             figures[name] += steps.get(key, torch.zeros(0)).exp().flatten().tolist()
@@ -143,7 +178,7 @@ def score_thoughts(
         metrics["thought_dependence"] = dependence(metrics["likelihood_state"], swapped)
     pairs = [(state, thought.text) for state, thought in zip(states, thoughts, strict=True)]
     metrics |= thought_metrics(thoughts) | grounding(pairs, examples)
-    return MetricsAndSamples(metrics | {"steps": len(thoughts)}, {"steps": shown[:STEPS]})
+    return MetricsAndSamples(metrics | _accuracies(marks), {"steps": shown[:STEPS]})
 
 
 def live_rows(lm: LanguageModel) -> int:
@@ -181,4 +216,5 @@ def play_validation(agent: Agent, env: WorldEnv) -> MetricsAndSamples:
     result = evaluate(env, agent)
     names = ("success_rate", "mean_return", "mean_turns", "faults", "score", "thought_true")
     metrics = {name: value for name in names if (value := getattr(result, name)) is not None}
+    metrics["episodes"] = len(result.transcripts)
     return MetricsAndSamples(metrics, {"episodes": episode_samples(result.transcripts)})

@@ -14,6 +14,7 @@ from torchrl_actprm.data.conversation import Conversation
 SEPARATOR = " | "
 NOTHING = "-"  # The thought of an agent that finds nothing worth quoting.
 MAX_QUOTE_CHARACTERS = 160
+_AROUND = 40  # The characters that an excerpt shows on each side of its quote.
 
 _JSON = re.compile(r"""\s*[\[{]\s*["'\[{]""")
 _FIELD = re.compile(r"""(?:"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|[^,\[\]{}"'])++""")
@@ -123,3 +124,20 @@ def is_quoted(thought: str, state: Conversation) -> bool:
     *whole, last = thought.removesuffix(SEPARATOR.rstrip()).split(SEPARATOR)
     texts = {NOTHING, *(quote.text for quote in units(state))}
     return texts.issuperset(whole) and any(text.startswith(last) for text in texts)
+
+
+def excerpts(thought: str | None, state: Conversation) -> list[dict[str, str]]:
+    """Each ``quote`` of a thought, its ``role``, and the text ``before`` and ``after`` it.
+
+    There are none unless the thought is made of quotes.
+    """
+    if not (thought and is_quoted(thought, state)) or thought == NOTHING:
+        return []
+    found = []
+    for quote in quotes_in(thought, state):
+        text = (message := state.messages[quote.message]).content or ""
+        start, end = max(0, quote.start - _AROUND), quote.end + _AROUND
+        before = ("..." if start else "") + text[start : quote.start]
+        after = text[quote.end : end] + ("..." if end < len(text) else "")
+        found.append({"role": message.role, "before": before, "quote": quote.text, "after": after})
+    return found

@@ -171,6 +171,7 @@ def _write_merged(
     if integrity.is_adapter(source):
         model = adapters.merge(model, source)
     chat = folders.chat_of(model, tokenizer, saved.context, forms_version=saved.forms_version)
+    chat.quoting = saved.quoting
     model.generation_config.eos_token_id = chat.end_tokens
     model.to(torch.bfloat16 if precision == "bf16" else torch.float32).save_pretrained(folder)
     if model.config.get_text_config() is not model.config:  # It can read images or sound too.

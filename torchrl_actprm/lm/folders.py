@@ -126,13 +126,15 @@ def load_chat(source: str) -> Chat:
     with reading_base(source) as base:
         config, tokenizer = AutoConfig.from_pretrained(base), _load_tokenizer(source, base)
     saved = read_settings(source)
-    return Chat(
+    chat = Chat(
         tokenizer,
         saved.context,
         max_tokens=saved.context.max_tokens or context_limit(config),
         optional_thoughts=saved.optional_thoughts,
         forms_version=saved.forms_version,
     )
+    chat.quoting = saved.quoting
+    return chat
 
 
 @dataclass(frozen=True)

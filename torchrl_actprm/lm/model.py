@@ -180,7 +180,9 @@ class LanguageModel(LoadedModel):
             decoding = engine.decode([prompts[i] for i in part], count, cache)
             own = [constraints[i] for i in part] if constraints else []
             with self._precision(), fused.casting_once():
-                found = draw(decoding, [seeds[i] for i in part], own, limits=[limits[i] for i in part])
+                found = draw(
+                    decoding, [seeds[i] for i in part], own, limits=[limits[i] for i in part]
+                )
             drawn |= zip(part, found, strict=True)
         samples = [drawn[index] for index in range(len(prompts))]
         count.unshared += sum(map(len, prompts)) + sum(len(s.tokens) - 1 for s in samples)

@@ -61,6 +61,11 @@ def context_differences(chat: Chat, *, think: bool, stock: bool) -> list[str]:
             f"training dropped old turns to stay within {context.max_tokens} tokens, and a server "
             "will not"
         )
+    if think and chat.quoting:
+        found.append(
+            "its thoughts could only be quotes of the context, and on a server it can misquote; "
+            "actprm eval --no-quoting measures what that costs"
+        )
     if remembers and stock and not (forms["native_thoughts"] and forms["keeps_thoughts"]):
         found.append(
             "training kept past thoughts in the context, and the stock template drops some"

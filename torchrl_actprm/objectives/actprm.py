@@ -192,7 +192,9 @@ class ActPRMLoss(TreeLoss):
             terms += own
         return terms
 
-    def _trained(self, state: Conversation, prompt: Tokens, thought: Thought, after: Tokens) -> Span:
+    def _trained(
+        self, state: Conversation, prompt: Tokens, thought: Thought, after: Tokens
+    ) -> Span:
         """The thought and what follows it. Quotes are scored as they were drawn: among quotes."""
         if not thought.sampled:
             return Span(prompt, thought.tokens + after, start=len(thought.tokens))

@@ -91,13 +91,14 @@ def make_sampler(
     )
 
 
+class NothingToQuoteError(ActPRMError):
+    """No chain of quotes explains the held-out actions better than none does."""
+
+
 def make_quoter(lm: LanguageModel, episodes: Iterable[Episode], calls_only: bool) -> QuoteProposer:
     evidence = EvidenceModel.fit(episodes, calls_only=calls_only)
     if not evidence.gain.helps:
-        raise ActPRMError(
-            "no chain of quotations explains these logs' actions better than none does; clone "
-            "them with sft, or give a teacher to the preset taught"
-        )
+        raise NothingToQuoteError("no quotes from the context explain these logs' actions")
     return QuoteProposer(evidence, chat=lm.chat)
 
 

@@ -17,6 +17,10 @@ _KINDS = {"relabel": "Labelling", "sft": "Cloning", "actprm": "Act-PRM", "rl": "
 THOUGHT_CHECKS = "Are the thoughts real?"
 _HEADLINES = {
     "Live success": {"validation/success_rate": "validation", "train/episode_success": "training"},
+    "Held-out actions that are right": {
+        "validation/accuracy": "exactly",
+        "validation/name_accuracy": "the tool",
+    },
     "Held-out likelihood": {
         "validation/likelihood_state": "state thought",
         "validation/likelihood_no_thought": "no thought",
@@ -130,7 +134,9 @@ def progress(run: Run, curves: Curves) -> str:
 def run_view(run: Run) -> Record:
     record, curves = run.record, run.metrics()
     trained, validations = run.samples("train"), run.samples("validation")
-    stages = ", then ".join(_KINDS[stage.kind] for stage in run.recipe().stages)
+    skipped = {index for index, stage in enumerate(record.get("stages", [])) if "skipped" in stage}
+    kinds = (stage.kind for index, stage in enumerate(run.recipe().stages) if index not in skipped)
+    stages = ", then ".join(_KINDS[kind] for kind in kinds)
     facts = [stages, record["model"]["base"], progress(run, curves)]
     if best := record.get("best"):
         facts.append(f"best model from update {best['update']}, by {best['picked_by']}")

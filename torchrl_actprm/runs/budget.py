@@ -58,7 +58,7 @@ class Budget:
     def ends_run(self, spent: Amounts) -> bool:
         return any(used >= limit for used, limit in zip(spent, self.run, strict=True))
 
-    def rate_scale(self, spent: Amounts, schedule: str, halvings: int) -> float:
+    def rate_scale(self, spent: Amounts, schedule: str | None, halvings: int) -> float:
         """The share of the learning rate for the next update.
 
         A schedule spans the run's limits or, where the run has none, the stage's. A time limit on a

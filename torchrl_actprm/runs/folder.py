@@ -29,7 +29,8 @@ from torchrl_actprm.runs.record import (
 from torchrl_actprm.settings.common import TrainingSettings
 from torchrl_actprm.settings.recipe import Recipe
 
-_MODELS = ("best", "final")
+_PICKED = ("best", "thinking", "thoughtless")  # By validation. The record has an entry for each.
+_MODELS = (*_PICKED, "final")
 _TASKS, _SAMPLES = "tasks.json", "samples"
 LABELS, STAGE_MODEL = "labels", "stage-"
 
@@ -82,7 +83,7 @@ class Run:
     def discard(self) -> None:
         """Remove what a run wrote before its first update, so that its folder can be used again."""
         self.close()
-        others = ("best", "tensorboard", "wandb", LABELS, _SAMPLES)
+        others = (*_PICKED, "tensorboard", "wandb", LABELS, _SAMPLES)
         for name in (loggers.FOLDER, checkpoints.FOLDER, *others):
             if (self.folder / name).exists():
                 shutil.rmtree(self.folder / name)
@@ -99,7 +100,7 @@ class Run:
         for name in _MODELS:
             recover(self.folder / name)
         if trained == 0:
-            self.record.pop("best", None)
+            self.record = {key: each for key, each in self.record.items() if key not in _PICKED}
 
     def set_aside(self, name: str) -> None:
         """Move the models, metrics and samples into a folder of this name, with a warning."""
@@ -121,7 +122,7 @@ class Run:
     @property
     def best(self) -> Path:
         """The folder of the best model, or of the final one if none was validated."""
-        for name in _MODELS:
+        for name in ("best", "final"):
             if (self.folder / name).is_dir():
                 return self.folder / name
         raise ActPRMError(f"{self.folder} has no model yet: its first validation saves one")
@@ -142,7 +143,7 @@ class Run:
         stages = dict(enumerate(self.recipe().stages))
         trained = {index: s for index, s in stages.items() if isinstance(s, TrainingSettings)}
         name = "best" if self._named_model is None else self._named_model.name
-        source = self.record.get("best", self.record) if name == "best" else self.record
+        source = self.record.get(name, self.record) if name in _PICKED else self.record
         named = (s for s in trained.values() if name == f"{STAGE_MODEL}{s.name}")
         return next(named, trained[source.get("stage", max(trained))])
 

@@ -1,6 +1,5 @@
 """What a run writes down as it goes: its metrics, its record, and its models."""
 
-import math
 from typing import Any
 
 from torchrl.record.loggers import Logger
@@ -9,44 +8,22 @@ from torchrl_actprm._progress import note
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.modules.critic import Critic
 from torchrl_actprm.runs.folder import Run
+from torchrl_actprm.runs.ranking import competes, main_criterion, takes_place_of
 from torchrl_actprm.runs.samples import MetricsAndSamples
 
 Metrics = dict[str, float]
 _SHOWN = {
-    "likelihood_state": "held-out action likelihood {:.3f} with state thoughts",
+    "accuracy": "{:.0%} of held-out actions right",
+    "likelihood_state": "likelihood {:.3f} with state thoughts",
     "likelihood_no_thought": "{:.3f} with none",
     "likelihood_hindsight": "{:.3f} with hindsight",
     "likelihood_swapped": "{:.3f} with another step's",
-    "likelihood_logged": "held-out likelihood {:.3f}",
+    "likelihood_logged": "likelihood {:.3f}",
     "success_rate": "validation success {:.0%}",
     "mean_return": "return {:.3g}",
     "score": "score {:.1f}",
     "thought_true": "true thoughts {:.0%}",
 }
-# These rank validations. A row gives its first metric that there is. Later rows break ties.
-_CRITERIA = (
-    ("return_with_reward",),
-    ("score",),
-    ("success_rate",),
-    ("mean_return",),
-    ("likelihood_state", "likelihood_logged"),
-)
-
-
-def _criteria(metrics: Metrics, offline: bool) -> list[str | None]:
-    known = metrics.keys() - ({"mean_return"} if "success_rate" in metrics else set())
-    rows = _CRITERIA if offline else _CRITERIA[:-1]
-    return [next((name for name in row if name in known), None) for row in rows]
-
-
-def ranking(metrics: Metrics, *, offline: bool = True) -> list[float]:
-    """A validation's figures, the most telling first. Without ``offline``, only the live ones."""
-    return [-math.inf if name is None else metrics[name] for name in _criteria(metrics, offline)]
-
-
-def competes(update: int, metrics: Metrics) -> bool:
-    """Whether a validation can be the best. That of the initial model must be a live one."""
-    return update > 0 or any(_criteria(metrics, offline=False))
 
 
 class RunMonitor:
@@ -71,6 +48,8 @@ class RunMonitor:
     ) -> None:
         self.run, self._lm, self._logger = run, lm, logger
         self._trust_held_out, self._show = trust_held_out, show
+        self._thinks = [stage.options().get("think") is not False for stage in run.recipe().stages]
+        self._has_both_kinds = len(set(self._thinks)) == 2
 
     def log(self, group: str, metrics: Metrics, update: int) -> None:
         self.run.log(group, metrics, update)
@@ -86,16 +65,18 @@ class RunMonitor:
         if self._show and metrics:
             shown = (text.format(metrics[key]) for key, text in _SHOWN.items() if key in metrics)
             note(f"Update {update}: {', '.join(shown)}")
-        own, best = (
-            ranking(each, offline=self._trust_held_out)
-            for each in (metrics, self.run.record.get("best", {}))
-        )
-        if competes(update, metrics) and own >= best:
-            self.run.save(self._lm, "best", critic=critic)
-            picked_by = next(filter(None, _criteria(metrics, self._trust_held_out)), "latest")
-            self.run.note(
-                best={"update": update, "stage": stage, "picked_by": picked_by, **metrics}
-            )
+        if competes(update, metrics):
+            picked_by = main_criterion(metrics, offline=self._trust_held_out) or "latest"
+            place = {"update": update, "stage": stage, "thinks": self._thinks[stage]}
+            self._compete(place | {"picked_by": picked_by, **metrics}, critic)
+
+    def _compete(self, own: dict[str, Any], critic: Critic | None) -> None:
+        """Keep the best model and, where a run has both kinds of agent, the best of each kind."""
+        kinds = ["thinking" if own["thinks"] else "thoughtless"] if self._has_both_kinds else []
+        for name in (*kinds, "best"):
+            if takes_place_of(own, self.run.record.get(name), offline=self._trust_held_out):
+                self.run.save(self._lm, name, critic=critic)
+                self.run.note(**{name: own})
 
     def stage_ended(self, stage: int, summary: dict[str, Any]) -> None:
         """Put what a stage did into the record, in place of any earlier attempt's."""

@@ -22,6 +22,7 @@ from torchrl_actprm.settings.recipe import Recipe
 # The weights do not depend on these. The worked examples and the split are compared as data.
 _FREE = {"time_limit", "save_every", "eval_every", "patience", "logger", "ray", "preset"}
 _FREE |= {"teacher_requests", "teacher_cache", "examples", "held_out"}
+_SIZED = {"learning_rate", "schedule", "steps_per_update", "eval_every", "eval_steps"}
 
 
 def digest(values: Iterable[object]) -> str:
@@ -75,6 +76,20 @@ def differences(was: Record, now: Record, *, ignore: Iterable[str] = ()) -> str:
 def check_same(out: Path, was: Record, now: Record, *, ignore: Iterable[str] = ()) -> None:
     if difference := differences(was, now, ignore=ignore):
         raise ActPRMError(f"cannot resume {out}: {difference}; give the same, or a new --out")
+
+
+def with_stored_defaults(recipe: Recipe, out: PathLike) -> Recipe:
+    """The recipe, with what it leaves open decided as in the run in ``out``, if there is one."""
+    stored = read_record(Path(out))["settings"]["stages"] if has_record(out) else []
+    if [stage["stage"] for stage in stored] != [stage.kind for stage in recipe.stages]:
+        return recipe
+    stages = []
+    for stage, was in zip(recipe.stages, stored, strict=True):
+        unset = {name for name, value in stage.options().items() if value is None}
+        if was.get("min_loss") is None:  # Or it sized itself to the logs, and does so again.
+            stage = stage.replace(**{name: was[name] for name in unset & _SIZED & was.keys()})
+        stages.append(stage)
+    return recipe.with_stages(stages)
 
 
 def keep_forms(lm: LanguageModel, out: PathLike) -> LanguageModel:

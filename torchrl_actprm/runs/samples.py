@@ -12,9 +12,10 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from torchrl_actprm._tensordicts import get_objects
-from torchrl_actprm.data.conversation import Episode, Message, as_text, task_length
+from torchrl_actprm.data.conversation import Conversation, Episode, Message, as_text, task_length
 from torchrl_actprm.data.scores import NO_THOUGHT_SCORE, THOUGHTS
 from torchrl_actprm.data.values import Record
+from torchrl_actprm.evidence.quotes import excerpts
 
 STEPS, EPISODES, _TURNS = 8, 6, 128
 _CHARS = 2000
@@ -44,17 +45,20 @@ def _clipped(text: str) -> str:
     )
 
 
-def _state(messages: tuple[Message, ...]) -> Record:
-    """The task, and what came after the latest action."""
+def _state(messages: tuple[Message, ...], thought: str | None = None) -> Record:
+    """The task, what came after the latest action, and the places that a thought quotes."""
     head = task_length(messages)
     acted = (i + 1 for i, message in enumerate(messages) if message.role == "assistant")
     task = messages[head - 1].content if head else ""
     seen = "\n".join(message.content or "" for message in messages[max([head, *acted]) :])
-    return {"task": _clipped(task or ""), "seen": _clipped(seen)}
+    found: Record = {"task": _clipped(task or ""), "seen": _clipped(seen)}
+    quoted = excerpts(thought, Conversation(messages))
+    return found | {"excerpts": quoted} if quoted else found
 
 
 def _turn(state: tuple[Message, ...], action: Message) -> Record:
-    return _state(state) | {"thought": action.thought, "action": _clipped(as_text(action))}
+    reply = {"thought": action.thought, "action": _clipped(as_text(action))}
+    return _state(state, action.thought) | reply
 
 
 def step_samples(steps: TensorDictBase) -> list[Record]:
@@ -64,15 +68,16 @@ def step_samples(steps: TensorDictBase) -> list[Record]:
         thoughts = [t for group in get_objects(step, "candidates") for t in group.thoughts]
         state, action = (get_objects(step, key)[0] for key in ("observation", "logged_action"))
         weights = step.get("thought_weight", None)
+        chosen = None if step.ndim else int(step["chosen"])
         found.append(
-            _state(state.messages)
+            _state(state.messages, thoughts[chosen or 0].text)
             | {
                 "action": _clipped(as_text(action)),
                 "proposal": thoughts[0].proposal,
                 "thoughts": [thought.text for thought in thoughts],
                 "likelihoods": step["candidate_log_reward"].double().exp().flatten().tolist(),
                 "weights": None if weights is None else weights.flatten().tolist(),
-                "chosen": None if step.ndim else int(step["chosen"]),
+                "chosen": chosen,
                 "no_thought": float(step["no_thought_log_reward"].double().exp().mean()),
             }
         )
@@ -82,7 +87,7 @@ def step_samples(steps: TensorDictBase) -> list[Record]:
 def label_sample(state: tuple[Message, ...], step: Message) -> Record:
     """The same of a step whose candidates are stored with it, the best first."""
     scores = json.loads(step.extra)
-    return _state(state) | {
+    return _state(state, step.thought) | {
         "action": _clipped(as_text(step)),
         "proposal": "labelled",
         "thoughts": [each["text"] for each in scores[THOUGHTS]],

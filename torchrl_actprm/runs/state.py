@@ -1,20 +1,24 @@
 """A run's progress: its stage, its updates, its validations, and its computed tokens."""
 
 import math
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
+from statistics import fmean
 from typing import Any
 
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.runs.checkpoints import check_claimed
+from torchrl_actprm.runs.ranking import bars, failing_share, ranking
 
 Usage = dict[str, dict[str, int]]
-_LEAST_GAIN = 1e-3
 # The keys in a checkpoint. Each fills the field of its name.
 _STORED = (
     *("update", "validated", "seconds", "usage", "stage", "stage_update", "stage_tokens"),
     *("highest", "stale", "halvings", "reached", "labels", "labelled_steps", "label_tokens"),
+    *("losses", "learned", "skipped"),
 )
+_LEAST_FAILING = 0.2  # Or a model that is nearly always right would never count as done.
 
 
 @dataclass
@@ -28,10 +32,13 @@ class TrainerState:
     stage: int = 0
     stage_update: int = 0  # The updates that were done when the stage began,
     stage_tokens: float = 0  # and the tokens.
-    highest: list[float] = field(default_factory=list)  # The stage's best of each criterion.
-    stale: int = 0  # Validations in a row that bettered none of those.
+    highest: list[float] = field(default_factory=list)  # What each criterion must exceed to gain.
+    stale: int = 0  # Validations in a row that exceeded none of those.
     halvings: int = 0  # Of the learning rate, by the plateau schedule.
     reached: bool = False  # Whether a validation has reached the stage's target.
+    losses: list[float] = field(default_factory=list)  # Of the updates since the last validation.
+    learned: bool = False  # Whether the logs have nothing left to teach this stage.
+    skipped: list[int] = field(default_factory=list)  # The optional stages that could not help.
     labels: str | None = None  # The folder of the latest relabel stage.
     labelled_steps: int = 0
     label_tokens: float = 0  # Those of all labelling, weighted by each model's size.
@@ -51,15 +58,30 @@ class TrainerState:
     def begin_stage(self, stage: int) -> None:
         self.stage, self.stage_update, self.stage_tokens = stage, self.update, self.tokens
         self.highest, self.stale, self.halvings, self.reached = [], 0, 0, False
+        self.losses, self.learned = [], False
 
-    def record_validation(self, criteria: list[float], patience: int | None) -> None:
-        """A gain in any criterion counts, as success on a few tasks is noisy."""
-        highest = self.highest or [-math.inf] * len(criteria)
-        gained = any(new > old + _LEAST_GAIN for new, old in zip(criteria, highest, strict=True))
-        self.stale = 0 if gained else self.stale + 1
-        self.highest = list(map(max, criteria, highest))
+    def record_validation(
+        self, metrics: Mapping[str, float], patience: int | None, min_loss: float | None
+    ) -> None:
+        """A gain in any criterion counts, as success on a few tasks is noisy.
+
+        But once the model knows its logs by heart, a higher likelihood only shows that it grows
+        surer of itself, so a gain must be in the main criterion. It knows them by heart when the
+        training loss is below ``min_loss`` times the share of validation that still fails.
+        """
+        criteria, gains = ranking(metrics), []
+        self.highest = self.highest or [-math.inf] * len(criteria)
+        for index, (value, bar) in enumerate(zip(criteria, bars(metrics), strict=True)):
+            if value > -math.inf:
+                gains.append(value > self.highest[index])
+                self.highest[index] = bar if gains[-1] else self.highest[index]
+        self.stale = 0 if any(gains) else self.stale + 1
         if patience is not None and self.stale == math.ceil(patience / 2):
             self.halvings += 1
+        failing = max(_LEAST_FAILING, failing_share(metrics))
+        if min_loss is not None and self.losses and fmean(self.losses) < min_loss * failing:
+            self.learned = failing_share(metrics) == 0 or not any(gains[:1])
+        self.losses = []
 
 
 def usage_of(lm: LanguageModel) -> Usage:

@@ -10,6 +10,7 @@ from torchrl_actprm.settings.base import Choice, Settings, group, option
 # Not 0, at which an agent with a short history can repeat one mistake until the turn limit.
 EVAL_TEMPERATURE = 0.7
 EVAL_EPISODES = 100
+EVAL_STEPS, EVAL_EVERY, STEPS_PER_UPDATE = 256, 25, 16
 PLATEAU_PATIENCE = 4
 _LARGEST_RATE = 1e37  # Above it, Adam's step overflows.
 
@@ -27,7 +28,10 @@ class Limit(Settings):
 
     title = "When to stop"
     updates: int | None = option(
-        None, "Updates to make. By default, one pass over the logs, or 100 of RL.", ge=1
+        None,
+        "Updates to make. By default, cloning goes on while it helps, Act-PRM makes one pass over "
+        "the logs, and RL makes 100.",
+        ge=1,
     )
     time_limit: float | None = option(None, "Start no update after this many seconds.", ge=0)
     token_limit: int | None = option(
@@ -40,6 +44,7 @@ class Target(Choice):
         "success_rate",
         "mean_return",
         "score",
+        "accuracy",
         "likelihood_state",
         "likelihood_logged",
         "thought_dependence",
@@ -68,6 +73,12 @@ class Until(Limit):
     patience: int | None = option(
         None, "Stop after this many validations in a row with no gain.", ge=1
     )
+    min_loss: float | None = option(
+        None,
+        "Stop at a validation with no gain, if the training loss is below this times the share "
+        "of validation that fails.",
+        ge=0,
+    )
     target_metric: Target | None = option(None, "Stop once this validation metric reaches target.")
 
 
@@ -78,12 +89,15 @@ class LogUntil(Until):
 class Optimization(Settings):
     title = "Optimizer"
     learning_rate: float | None = option(
-        None, "Adam's. By default 1e-4, or 1e-5 without LoRA.", ge=0, le=_LARGEST_RATE
+        None,
+        "Adam's. By default cloning finds one, and other stages take 1e-4, or 1e-5 without LoRA.",
+        ge=0,
+        le=_LARGEST_RATE,
     )
-    schedule: Literal["linear", "plateau", "constant"] = option(
-        "linear",
+    schedule: Literal["linear", "plateau", "constant"] | None = option(
+        None,
         "Linear lowers the learning rate to 0. Plateau halves it when validation stalls, and stops "
-        f"after --patience ({PLATEAU_PATIENCE}) validations with no gain.",
+        "after --patience validations with no gain. By default, linear if the end is known.",
     )
     max_grad_norm: float = option(1.0, "Clip the gradient to this norm.", ge=0)
     keep_optimizer: bool = option(False, "Go on with the optimizer's state of the stage before.")
@@ -115,7 +129,9 @@ class Validation(Settings):
     held_out: float | None = option(
         None, "The share of the tasks kept for it. By default 0.1, or more of few logs.", ge=0, le=1
     )
-    eval_steps: int = option(32, "Held-out steps that it scores.", ge=1)
+    eval_steps: int | None = option(
+        None, f"Held-out steps that it scores. By default all, up to {EVAL_STEPS}.", ge=1
+    )
     env: LiveValidation | None = option(
         None, "A live env, whose validation tasks pick the best model."
     )
@@ -150,6 +166,7 @@ class StageSettings(Settings):
     """What every stage of a recipe has. ``kind`` names the stage in TOML and in ``run.json``."""
 
     kind: ClassVar[str]
+    optional: bool = option(False, "Skip the stage where it cannot help.")
 
 
 class TrainingSettings(StageSettings):
@@ -164,7 +181,9 @@ class TrainingSettings(StageSettings):
     seed: int = option(
         0, "Decides the order of the tasks, the samples and a new adapter.", ge=0, lt=2**64
     )
-    eval_every: int = option(25, "Updates between validations, which save the model.", ge=1)
+    eval_every: int | None = option(
+        None, f"Updates between validations. By default {EVAL_EVERY}, or to suit the logs.", ge=1
+    )
     until: Until = group()
     optimization: Optimization = group()
     logging: Logging = group()
@@ -184,10 +203,17 @@ class TrainingSettings(StageSettings):
 class LogSettings(TrainingSettings):
     """What every stage has that trains on logs."""
 
-    steps_per_update: int = option(16, "Logged steps an update, at least.", ge=1)
+    steps_per_update: int | None = option(
+        None, f"Logged steps an update. By default {STEPS_PER_UPDATE}, or to suit the logs.", ge=1
+    )
     until: LogUntil = group()
     steps: Steps = group()
     validation: Validation = group()
+
+    @property
+    def batch_size(self) -> int:
+        """The fewest logged steps that an update learns from."""
+        return self.steps_per_update or STEPS_PER_UPDATE
 
     def check(self) -> None:
         watched = self.patience is not None or self.until.target_metric is not None

@@ -98,8 +98,7 @@ class Recipe:
         known = [each for stage in self.stages for each in stage.all_options()]
         owners = [k for k, s in STAGES.items() if any(x.name == name for x in s.all_options())]
         if owners and not any(each.name == name for each in known):
-            hint = ", as the preset taught has" if owners[0] == "relabel" else ""
-            raise ActPRMError(f"{name} has no effect without a {owners[0]} stage{hint}")
+            raise ActPRMError(f"{name} has no effect without a {owners[0]} stage")
         raise refusal(name, known)
 
     def _check_order(self) -> None:
@@ -126,7 +125,7 @@ class Recipe:
 
     @classmethod
     def from_preset(cls, name: str, **options: Any) -> Self:
-        """``taught``, ``quoted``, ``bandit``, ``nobandit`` or ``babyai``, with these options."""
+        """``auto``, ``taught``, ``bandit``, ``nobandit`` or ``babyai``, with these options."""
         return cls.from_table({"preset": name, **read_preset(name)}).replace(**options)
 
     @classmethod

@@ -20,7 +20,9 @@ class SFTSettings(LogSettings):
 
     kind = "sft"
     title = "Training"
-    think: bool | None = option(None, "Train thoughts too. By default, if there are any.")
+    think: bool | None = option(
+        None, "Train thoughts too. By default sft does if there are any, and train if they help."
+    )
     thought_dropout: float = option(0.0, THOUGHT_DROPOUT, ge=0, le=1)
     num_envs: int = option(4, "Episodes that are worked on at once.", ge=1)
 

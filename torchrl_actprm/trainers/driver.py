@@ -16,21 +16,24 @@ import torch
 from torchrl.checkpoint import GlobalRNGState
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
-from torchrl_actprm._progress import note, progress_bar
+from torchrl_actprm._progress import duration, note, progress_bar
 from torchrl_actprm.envs.serialization import pack, unpack
 from torchrl_actprm.evaluation.collapse import CollapseCheck
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.runs import checkpoints
 from torchrl_actprm.runs.budget import Amounts, Budget
 from torchrl_actprm.runs.divergence import check_failure, check_validation
-from torchrl_actprm.runs.monitor import Metrics, RunMonitor, competes, ranking
+from torchrl_actprm.runs.monitor import Metrics, RunMonitor
 from torchrl_actprm.runs.process_group import ProcessGroup
+from torchrl_actprm.runs.ranking import competes
 from torchrl_actprm.runs.samples import is_kept
 from torchrl_actprm.runs.signals import SafeStop
 from torchrl_actprm.runs.state import TrainerState, add_usage, usage_of
-from torchrl_actprm.settings.common import Limit, LogUntil, TrainingSettings
+from torchrl_actprm.settings.common import EVAL_EVERY, Limit, LogUntil, TrainingSettings
 from torchrl_actprm.trainers.optimizer import Optimizer
 from torchrl_actprm.trainers.stages.base import Loop
+
+_WITH_VALIDATION = 1.3  # A stage's time, as a multiple of its updates' own.
 
 
 class TrainingDriver:
@@ -97,21 +100,30 @@ class TrainingDriver:
         self._first_update, ends, spent = state.update, self._budget.ends, self.spent()
         total = None if ends.updates == math.inf else math.ceil(ends.updates) - state.update
         left = None if ends.seconds == math.inf else ends.seconds - spent.seconds
-        check_collapse = CollapseCheck()
+        check_collapse, is_open = CollapseCheck(), settings.patience is not None
         with (
             closing(loop.updates(optimizer, state.update - state.stage_update)) as updates,
-            progress_bar("Training", total, show=self._show, time_limit=left) as advance,
+            progress_bar(
+                "Training", None if is_open else total, show=self._show, time_limit=left
+            ) as advance,
         ):
             while (ending := self._between_updates()) is None:
                 schedule = settings.optimization.schedule
                 optimizer.begin_update(
                     self._budget.rate_scale(self.spent(), schedule, state.halvings)
                 )
+                began, needed_rate = time.monotonic(), optimizer.needs_rate
                 with self.stop.allowed():
                     found = next(updates)
                 optimizer.end_update()
                 state.update += 1
                 metrics = self._process_group.combine_metrics(found.metrics) | self._count_costs()
+                if settings.until.min_loss is not None:
+                    state.losses.append(sum(v for k, v in metrics.items() if k.startswith("loss")))
+                if self._show and needed_rate and not optimizer.needs_rate:
+                    note(f"A learning rate of {optimizer.rate:g} suits this model and these logs.")
+                if self._show and is_open and total and state.update == self._first_update + 2:
+                    note(_forecast(time.monotonic() - began, total, left))
                 if self._monitor is not None:
                     if is_kept(state.update) or state.update >= ends.updates:
                         self._monitor.run.keep_samples("train", found.samples, state.update)
@@ -132,6 +144,8 @@ class TrainingDriver:
             return None
         if state.reached:
             return "target"
+        if state.learned:
+            return "min_loss"
         if patience is not None and state.stale >= patience:
             return "patience"
         is_new_call = state.update == self._first_update
@@ -141,12 +155,13 @@ class TrainingDriver:
         """Validate and save, if that is due. Returns what ends the stage, if anything does."""
         settings, state = self._settings, self.state
         self._capture_state()
-        scheduled, ending = state.update % settings.eval_every == 0, self._ending()
+        every = settings.eval_every or EVAL_EVERY
+        scheduled, ending = state.update % every == 0, self._ending()
         if validating := state.validated < state.update and (scheduled or ending is not None):
             metrics = self._process_group.run_on_rank_zero(self._validate)
             state.validated = state.update
             if scheduled and competes(state.update, metrics):
-                state.record_validation(ranking(metrics), settings.patience)
+                state.record_validation(metrics, settings.patience, settings.until.min_loss)
                 if (target := settings.until.target_metric) is not None:
                     state.reached = metrics.get(target.value, -math.inf) >= target.target
             self._count_costs()
@@ -254,6 +269,15 @@ class TrainingDriver:
         error.add_note(text := "There is no checkpoint yet." if self.saved is None else where)
         if self._show and not isinstance(error, Exception):
             note(f"Stopped. {text}")
+
+
+def _forecast(seconds: float, most_updates: int, time_left: float | None) -> str:
+    longest = _WITH_VALIDATION * seconds * most_updates
+    return (
+        f"An update takes {seconds:.1f} s, so this stage may take up to about "
+        f"{duration(longest if time_left is None else min(longest, time_left))}. It ends sooner if "
+        "validation stops improving. Ctrl-C at any time leaves the best model so far."
+    )
 
 
 def _own_limit(settings: TrainingSettings, loop: Loop) -> Limit:

@@ -24,7 +24,7 @@ from torchrl_actprm.settings.recipe import Recipe
 
 _SPLIT_VERSION = 2
 _HELD_OUT = 0.1
-_WANTED_STEPS, _LEAST_STEPS = 16, 8  # Held-out steps: to aim for, and to pick the best model by.
+_WANTED_STEPS, _LEAST_STEPS = 32, 8  # Held-out steps: to aim for, and to pick the best model by.
 
 
 @dataclass(frozen=True)
@@ -88,9 +88,14 @@ def hold_out(
         held_out=_HELD_OUT if share is None else share,
         seed=seed,
         must_train=set(sources_of(examples_of(recipe), episodes)).__contains__,
-        least_steps=min(_WANTED_STEPS, settings.validation.eval_steps) if share is None else 0,
+        least_steps=_at_most(_WANTED_STEPS, settings) if share is None else 0,
         count_steps=lambda episode: len(trained_steps(episode, settings.steps)),
     )
+
+
+def _at_most(steps: int, settings: LogSettings) -> int:
+    """So many held-out steps, unless validation is to score fewer."""
+    return min(steps, settings.validation.eval_steps or steps)
 
 
 def _settings_of(recipe: Recipe) -> LogSettings:
@@ -128,10 +133,11 @@ def split_logs(
         "train_episodes": len(train),
         "train_steps": counts[0],
         "held_out_episodes": len(held_out),
+        "held_out_steps": counts[1],
         "episodes_without_steps": len(episodes) - len(usable),
         "tools": tools,
         "digest": digest(chain(map(episode_record, usable), map(asdict, examples))),
         "split_version": version,
     }
-    enough = counts[1] >= min(_LEAST_STEPS, validation.eval_steps)
+    enough = counts[1] >= _at_most(_LEAST_STEPS, settings)
     return LogSplits(train, held_out, examples, record, judge, enough)

@@ -1,6 +1,8 @@
 """The optimizer that every stage uses."""
 
 import warnings
+from collections.abc import Callable
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -15,8 +17,14 @@ from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.modules.critic import Critic
 from torchrl_actprm.runs.process_group import ProcessGroup
 from torchrl_actprm.settings.common import TrainingSettings
+from torchrl_actprm.trainers.rate_search import find_learning_rate
 
 _SKIPS_IN_A_ROW = 3
+
+
+def usual_rate(lm: LanguageModel) -> float:
+    """The learning rate of a stage that is given none, and does not find its own."""
+    return 1e-4 if lm.has_adapter else 1e-5
 
 
 class Optimizer:
@@ -32,6 +40,7 @@ class Optimizer:
 
     Attributes:
         parameters: all that it trains.
+        needs_rate: whether the learning rate is yet to be found.
         moved: set once the parameters or the optimizer's state start to change. The caller clears
             it.
     """
@@ -46,8 +55,10 @@ class Optimizer:
         scheduler: LRScheduler | None = None,
     ) -> None:
         self.parameters: list[Tensor] = list(lm.trainable_parameters())
+        rate = settings.optimization.learning_rate
+        self.needs_rate = rate is None and optimizer is None
         if optimizer is None:
-            rate = settings.optimization.learning_rate
+            rate = usual_rate(lm) if rate is None else rate
             optimizer = torch.optim.Adam([{"params": self.parameters.copy(), "lr": rate}])
         if critic is not None and settings.critic is not None:
             self.parameters += (head := list(critic.head.parameters()))
@@ -66,6 +77,24 @@ class Optimizer:
         """Go on with the state that an earlier stage's optimizer has of the same parameters."""
         state = earlier._optimizer.state
         self._optimizer.state.update({p: state[p] for p in self.parameters if p in state})
+        if self.needs_rate:
+            self._set_rate(earlier.rate)
+
+    @property
+    def rate(self) -> float:
+        """The model's learning rate, before any schedule."""
+        return self._optimizer.param_groups[0]["initial_lr"]
+
+    def _set_rate(self, rate: float) -> None:
+        self._optimizer.param_groups[0].update(lr=rate, initial_lr=rate)
+        self.needs_rate = False
+
+    def _find_rate(self, probe: Callable[[], float]) -> None:
+        def shared() -> float:  # The ranks must find the same rate.
+            return fmean(self._process_group.gather(probe()))
+
+        with out_of_memory_hint("give --learning-rate, since finding one copies what is trained"):
+            self._set_rate(find_learning_rate(self.parameters, shared, self.rate))
 
     def state_dict(self) -> dict[str, Any]:
         parts = {"optimizer": self._optimizer, "scheduler": self._scheduler}
@@ -73,18 +102,24 @@ class Optimizer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._optimizer.load_state_dict(state["optimizer"])
+        self.needs_rate = False
         if self._scheduler is not None:
             self._scheduler.load_state_dict(state["scheduler"])
 
-    def step(self, losses: TensorDictBase, steps: int) -> TensorDictBase:
+    def step(
+        self, losses: TensorDictBase, steps: int, *, probe: Callable[[], float] | None = None
+    ) -> TensorDictBase:
         """Apply and clear the gradient of a mean over ``steps``, unless it is not finite.
 
+        A first step that has no learning rate finds one by ``probe``, the loss on other data.
         Returns the losses with ``grad_norm``, which is taken before clipping.
         """
         self._process_group.combine_gradients(self.parameters, steps)
         norm = clip_grad_norm_(self.parameters, self._max_norm)
         values = [norm, *(value for key, value in losses.items() if key.startswith("loss"))]
         if all(self._process_group.gather(all(bool(value.isfinite()) for value in values))):
+            if self.needs_rate and probe is not None:
+                self._find_rate(probe)
             self.moved, self._skips = True, 0
             with out_of_memory_hint("train an adapter, or one of a lower --lora-rank"):
                 self._optimizer.step()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm.envs import get_objects, make_env
@@ -13,54 +13,98 @@ from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import Proposer
 from torchrl_actprm.runs.resume import digest
 from torchrl_actprm.settings.actprm import ActPRMSettings, Rollouts
-from torchrl_actprm.settings.common import LogSettings, StageSettings, TrainingSettings
+from torchrl_actprm.settings.common import (
+    EVAL_EVERY,
+    EVAL_STEPS,
+    PLATEAU_PATIENCE,
+    STEPS_PER_UPDATE,
+    LogSettings,
+    StageSettings,
+    TrainingSettings,
+)
 from torchrl_actprm.settings.recipe import Recipe
 from torchrl_actprm.settings.relabel import LocalTeacher, RelabelSettings
 from torchrl_actprm.settings.rl import RLSettings
 from torchrl_actprm.settings.sft import SFTSettings
 from torchrl_actprm.trainers.log_splits import LogSplits, logged_thoughts
+from torchrl_actprm.trainers.optimizer import usual_rate
 from torchrl_actprm.trainers.stages.base import updates_per_pass
 from torchrl_actprm.trainers.stages.rl import make_world
 from torchrl_actprm.worlds import World
 
 EnvSource = str | type[World] | Callable[..., WorldEnv]
+Stage = TypeVar("Stage", bound=StageSettings)
 _RL_UPDATES = 100
+_KNOWN_BY_HEART = 0.6  # The default of min_loss, in nats a step.
+_MOST_PASSES = 20
+_BLIND_PASSES, _BLIND_UPDATES = 3, 30  # How long to clone, where no validation can tell.
 
 
 def with_defaults(recipe: Recipe, lm: LanguageModel, logs: LogSplits | None) -> Recipe:
     """The recipe with every default that depends on the model or on the logs filled in."""
     stages, labelled = list[StageSettings](), False
+    is_limited = recipe.limit.updates or recipe.limit.token_limit
     for stage in recipe.stages:
         labelled |= isinstance(stage, RelabelSettings)
+        if isinstance(stage, SFTSettings) and logs is not None:
+            stage = _for_cloning(stage, logs, labelled)
         if isinstance(stage, TrainingSettings):
-            defaults = _defaults(stage, lm, logs, labelled)
-            is_limited = recipe.limit.updates or recipe.limit.token_limit
+            stage = _filled(stage, **_usual(stage, lm))
             left = sum(isinstance(each, TrainingSettings) for each in recipe.stages[len(stages) :])
             if is_limited and not _has_end(stage) and stage.until.share == 1:
-                defaults["share"] = 1 / left  # Or it would leave nothing to the later stages.
+                stage = stage.replace(share=1 / left)  # Or later stages would get nothing.
             elif not is_limited and not _has_end(stage):
-                defaults |= _default_end(stage.replace(**defaults), logs, labelled)
-            stage = stage.replace(**defaults)
+                stage = stage.replace(**_default_end(stage, logs, labelled))
         stages.append(stage)
     return recipe.with_stages(stages)
 
 
-def _defaults(
-    stage: TrainingSettings, lm: LanguageModel, logs: LogSplits | None, labelled: bool
-) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    if stage.optimization.learning_rate is None:
-        found["learning_rate"] = 1e-4 if lm.has_adapter else 1e-5
-    if isinstance(stage, ActPRMSettings) and stage.num_envs is None:
+def _filled(stage: Stage, **defaults: Any) -> Stage:
+    """The stage, with these values for those of its options that are not set."""
+    own = stage.options()
+    return stage.replace(**{k: v for k, v in defaults.items() if k in own and own[k] is None})
+
+
+def _usual(stage: TrainingSettings, lm: LanguageModel) -> dict[str, Any]:
+    found: dict[str, Any] = {"schedule": "linear", "steps_per_update": STEPS_PER_UPDATE}
+    found |= {"eval_every": EVAL_EVERY, "eval_steps": EVAL_STEPS}
+    if not (isinstance(stage, SFTSettings) or stage.optimization.keep_optimizer):
+        found["learning_rate"] = usual_rate(lm)
+    if isinstance(stage, ActPRMSettings):
         found["num_envs"] = 1 if isinstance(stage.mode, Rollouts) else 4  # Each has its own cache.
-    if isinstance(stage, SFTSettings) and logs is not None:
-        has_thoughts = labelled or bool(logged_thoughts(logs.train, stage.steps))
-        if stage.think and not has_thoughts:
-            raise ActPRMError(
-                "the logs have no thought to train on; relabel them, or pass --no-think"
-            )
-        found["think"] = has_thoughts if stage.think is None else stage.think
     return found
+
+
+def _for_cloning(stage: SFTSettings, logs: LogSplits, labelled: bool) -> SFTSettings:
+    """Unless its length is given, cloning is sized to the logs, and goes on while it helps."""
+    has_thoughts = labelled or bool(logged_thoughts(logs.train, stage.steps))
+    if stage.think and not has_thoughts:
+        raise ActPRMError("the logs have no thought to train on; relabel them, or pass --no-think")
+    stage = _filled(stage, think=has_thoughts)
+    if _has_end(stage) or stage.optimization.schedule is not None:
+        return stage
+    steps, validation = logs.record["train_steps"], stage.validation
+    stage = _filled(stage, steps_per_update=8 if steps < 2_000 else 16 if steps < 20_000 else 32)
+    if not logs.can_pick_best and validation.env is None:
+        return stage.replace(passes=_BLIND_PASSES, min_updates=_BLIND_UPDATES)
+    scored = min(logs.record["held_out_steps"], validation.eval_steps or EVAL_STEPS)
+    scored += 0 if validation.env is None else validation.env.env_episodes
+    # Validation then takes about a fifth of the time.
+    every = 10 * math.ceil(scored / stage.batch_size / 5)
+    plateau = _real_plateau(steps / stage.batch_size)
+    patience = math.ceil(plateau / (stage.eval_every or every))
+    stage = _filled(stage, eval_every=every, patience=max(PLATEAU_PATIENCE, patience))
+    stage = _filled(stage, schedule="plateau", min_loss=_KNOWN_BY_HEART)
+    return stage.replace(passes=_MOST_PASSES, min_updates=2 * plateau)
+
+
+def _real_plateau(updates_per_pass: float) -> int:
+    """For how many updates validation must stall before cloning ends.
+
+    Cloning can sit at the level of a guess for 50 updates, and then solve the task. So the stall
+    must last 100 updates, or six passes over few logs, or half a pass over many.
+    """
+    return math.ceil(max(50, min(100, 6 * updates_per_pass), updates_per_pass / 2))
 
 
 def _has_end(stage: TrainingSettings) -> bool:

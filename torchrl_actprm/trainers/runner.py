@@ -1,8 +1,9 @@
 """Carrying out a recipe: one stage after another, in one run that can be resumed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,22 @@ import torch
 
 from torchrl_actprm._progress import note
 from torchrl_actprm._seeds import derive_seed
+from torchrl_actprm.data.conversation import Conversation
+from torchrl_actprm.evidence.quotes import is_quoted
 from torchrl_actprm.relabeling.job import RelabelJob
 from torchrl_actprm.relabeling.labels import LabelsFolder, has_labels, labelling_cost
+from torchrl_actprm.relabeling.parts import NothingToQuoteError
 from torchrl_actprm.relabeling.selection import KeptSteps, keep_steps
 from torchrl_actprm.runs import checkpoints
 from torchrl_actprm.runs.folder import LABELS, STAGE_MODEL
 from torchrl_actprm.runs.monitor import RunMonitor
-from torchrl_actprm.settings.common import Limit, TrainingSettings
+from torchrl_actprm.settings.common import Limit, StageSettings, TrainingSettings
 from torchrl_actprm.settings.recipe import INITIAL, Recipe
 from torchrl_actprm.settings.relabel import RelabelSettings
+from torchrl_actprm.settings.sft import SFTSettings
 from torchrl_actprm.trainers.driver import TrainingDriver
 from torchrl_actprm.trainers.optimizer import Optimizer
+from torchrl_actprm.trainers.skipping import CONVERGED, reason_to_skip
 from torchrl_actprm.trainers.stages.actprm import ActPRMLoop
 from torchrl_actprm.trainers.stages.base import Loop, StageInputs
 from torchrl_actprm.trainers.stages.rl import RLLoop
@@ -31,7 +37,13 @@ _LOOPS: dict[str, Callable[[StageInputs, Any], Loop]] = {
     "actprm": ActPRMLoop,
     "rl": RLLoop,
 }
-_TITLES = {"relabel": "labelling", "sft": "cloning", "actprm": "Act-PRM", "rl": "online RL"}
+_TITLES = {"relabel": "finding thoughts", "sft": "cloning", "actprm": "Act-PRM", "rl": "online RL"}
+_STEPS_CHECKED = 200  # So many thoughts tell whether a model is learning to quote.
+
+
+def _title(stage: StageSettings) -> str:
+    is_distilling = stage.kind == "sft" and stage.options()["think"]
+    return "learning to think" if is_distilling else _TITLES[stage.kind]
 
 
 @dataclass(kw_only=True)
@@ -62,7 +74,7 @@ class RecipeRunner:
 
     def __post_init__(self) -> None:
         self._had_optional_thoughts = self.inputs.lm.chat.optional_thoughts
-        self._may_have_acted = False
+        self._was_quoting, self._may_have_acted = self.inputs.lm.chat.quoting, False
 
     def run(self, checkpoint: checkpoints.State | None) -> None:
         """Go on to the end, from a ``checkpoint``, which is used up."""
@@ -80,20 +92,69 @@ class RecipeRunner:
         else:
             self._say(f"Going on from update {state.update}.")
             checkpoint = self._resume_labels(checkpoint)
-        while True:
-            settings = stages[state.stage]
+        for index, settings in list(enumerate(stages))[state.stage :]:
+            if index > state.stage:
+                highest = state.highest
+                state.begin_stage(index)
+                if settings.optional and settings.options().get("keep_optimizer"):
+                    state.highest = highest  # It helps only if it betters the stage before.
+            if checkpoint is None and self._skips(settings):
+                continue
             if len(stages) > 1:
-                self._say(f"Stage {state.stage + 1} of {len(stages)}: {_TITLES[settings.kind]}.")
+                self._say(f"Stage {index + 1} of {len(stages)}: {_title(settings)}.")
             if isinstance(settings, TrainingSettings):
                 ending, checkpoint = self._train(settings, checkpoint), None
-                if settings is stages[-1] or self.driver.is_at_limit:
+                if self.driver.is_at_limit:
                     break
             else:
-                state.labels = LABELS if state.stage == 0 else f"{LABELS}-{state.update}"
-                self._label(state.stage, fill=True)
-            state.begin_stage(state.stage + 1)
+                self._relabel(settings)
         if self.monitor is not None:
-            self.monitor.run.note(finished=True, stopped_early=ending == "patience")
+            self.monitor.run.note(finished=True, stopped_early=ending in CONVERGED)
+
+    def _skips(self, settings: StageSettings) -> bool:
+        """Whether the present stage cannot help. If so, say why."""
+
+        def decide() -> str | None:
+            assert self.monitor is not None
+            return reason_to_skip(settings, self.inputs, self.monitor.run.record)
+
+        reason = self.inputs.process_group.run_on_rank_zero(decide) if settings.optional else None
+        if reason is not None:
+            self._skip(settings, reason)
+        return reason is not None
+
+    def _skip(self, settings: StageSettings, reason: str) -> None:
+        (state := self.driver.state).skipped.append(state.stage)
+        self._say(f"Skipping stage {state.stage + 1} ({_title(settings)}): {reason}.")
+        if self.monitor is not None:
+            self.monitor.stage_ended(state.stage, {"stage": settings.kind, "skipped": reason})
+
+    def _relabel(self, settings: StageSettings) -> None:
+        earlier, index = (state := self.driver.state).labels, state.stage
+        state.labels = LABELS if index == 0 else f"{LABELS}-{index + 1}-{state.update}"
+        try:
+            self._label(index, fill=True)
+        except NothingToQuoteError as error:
+            if not settings.optional:
+                raise
+            state.labels = earlier
+            self._skip(settings, str(error))
+
+    def _quotes(self, lineage: Sequence[StageSettings]) -> bool:
+        """Whether the thoughts that the model learned last, in these stages, are all quotes."""
+        logs, chat = self.inputs.logs, self.inputs.lm.chat
+        for stage in reversed(lineage):
+            if stage.kind == "actprm" and stage.options().get("proposal") == "hindsight":
+                return False
+            if isinstance(stage, SFTSettings) and stage.think and logs is not None:
+                steps = (
+                    (Conversation(episode.messages[:index], tools=episode.tools), thought)
+                    for episode in self.inputs.labelled or logs.train
+                    for index in episode.step_indices
+                    if (thought := episode.messages[index].logged_thought)
+                )
+                return all(is_quoted(z, chat.visible(s)) for s, z in islice(steps, _STEPS_CHECKED))
+        return self._was_quoting
 
     def _train(self, settings: TrainingSettings, checkpoint: checkpoints.State | None) -> str:
         state, ranks = self.driver.state, self.inputs.process_group
@@ -102,16 +163,18 @@ class RecipeRunner:
             self._set_weights(
                 ranks.run_on_rank_zero(lambda: checkpoints.load_start(self.folder, start))
             )
-        *earlier, _ = lineage = self.recipe.lineage(state.stage)
+        skipped = [id(self.recipe.stages[index]) for index in state.skipped]
+        lineage = [each for each in self.recipe.lineage(state.stage) if id(each) not in skipped]
+        self.inputs.lm.chat.quoting = self._quotes(lineage)
         drops_thoughts = any(stage.options().get("thought_dropout") for stage in lineage)
         self.inputs.lm.chat.optional_thoughts = self._had_optional_thoughts or drops_thoughts
-        if repeats := sum(stage.kind == settings.kind for stage in earlier):
+        if repeats := sum(stage.kind == settings.kind for stage in lineage[:-1]):
             settings = settings.replace(seed=derive_seed(settings.seed, repeats))  # A new order.
         with closing(_LOOPS[settings.kind](self._inputs_of(state.stage), settings)) as loop:
             self._may_have_acted = not loop.repeatable
             optimizer = Optimizer(self.inputs.lm, loop.critic, settings, ranks, **self.optimizing)
             ending = self.driver.train(loop, settings, optimizer, checkpoint)
-        if ending == "patience":
+        if ending in CONVERGED:
             self._say("Validation has stopped improving.")
         if self.monitor is not None:
             if settings.name is not None:
@@ -120,6 +183,8 @@ class RecipeRunner:
                 )
                 self._keep_start(settings.name)
             summary = {"updates": state.update, "seconds": state.seconds, "ended_by": ending}
+            summary["learning_rate"] = optimizer.rate
+            summary["tokens"] = state.tokens - state.stage_tokens
             self.monitor.stage_ended(state.stage, {"stage": settings.kind, **summary})
         return ending
 
@@ -191,7 +256,8 @@ class RecipeRunner:
         earlier = self.recipe.stages[: state.stage]
         spent = self.driver.spent()._replace(seconds=-1)  # The time limit begins anew.
         has_room = not self.driver.budget(Limit(), 1).ends_run(spent)
-        if labelled := [i for i, stage in enumerate(earlier) if isinstance(stage, RelabelSettings)]:
+        relabels = (i for i, stage in enumerate(earlier) if isinstance(stage, RelabelSettings))
+        if labelled := [index for index in relabels if index not in state.skipped]:
             self._label(labelled[-1], fill=labelled[-1] == 0 and self.had_ended and has_room)
         if state.labelled_steps == known:
             return checkpoint

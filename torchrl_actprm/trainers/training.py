@@ -22,7 +22,13 @@ from torchrl_actprm.runs.monitor import RunMonitor
 from torchrl_actprm.runs.preflight import check_context, check_template, describe_memory
 from torchrl_actprm.runs.process_group import join_process_group
 from torchrl_actprm.runs.record import has_record, read_record
-from torchrl_actprm.runs.resume import describe, differences, keep_forms, open_run_folder
+from torchrl_actprm.runs.resume import (
+    describe,
+    differences,
+    keep_forms,
+    open_run_folder,
+    with_stored_defaults,
+)
 from torchrl_actprm.runs.state import TrainerState
 from torchrl_actprm.settings.actprm import ActPRMSettings
 from torchrl_actprm.settings.common import TrainingSettings
@@ -41,7 +47,7 @@ def run_recipe(
     episodes: Sequence[Episode],
     out: PathLike,
     *,
-    recipe: Recipe,
+    recipe: Recipe | None = None,
     env: planning.EnvSource | None = None,
     held_out: Collection[int] | None = None,
     labels: PathLike | None = None,
@@ -62,7 +68,7 @@ def run_recipe(
         lm: the model.
         episodes: the logs to learn from. Some of their tasks are held out.
         out: a new or empty folder.
-        recipe: the stages.
+        recipe: the stages. By default, those of the preset ``auto``.
         env: what RL stages play, as in :func:`train_rl`. By default, the recipe's ``env``.
         held_out: the indices of the episodes to validate on, in place of our split by task.
         labels: the folder for the labels of a first stage that relabels, which other runs on the
@@ -94,6 +100,7 @@ def run_recipe(
         ['relabel', 'sft', 'actprm']
     """
     folder, resume = Path(out), resume and has_record(out)
+    recipe = Recipe.from_preset("auto") if recipe is None else recipe
     recipe = planning.with_own_parts(
         recipe, labels=labels, proposer=proposer, reward=reward, critic=critic
     )
@@ -111,6 +118,7 @@ def run_recipe(
     data |= {} if logs is None else logs.record
     data |= {"proposer": class_name(proposer), "thought_reward": class_name(reward)}
     data |= {"optimizer": class_name(optimizer), "scheduler": class_name(scheduler)}
+    recipe = with_stored_defaults(recipe, folder) if resume else recipe
     recipe = planning.with_defaults(recipe, lm, logs)
     thinks = any(stage.options().get("think", True) for stage in recipe.stages)
     check_template(lm, think=thinks, tools=data["tools"])

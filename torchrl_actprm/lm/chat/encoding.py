@@ -310,11 +310,11 @@ class Chat:
         """Allows the thoughts that are whole quotes of what the prompt for ``state`` shows."""
         if (known := self._constraints.get(state)) is not None:
             return known
-        quotes = dict.fromkeys(quote.text for quote in units(self.visible(state)))
+        quotes = dict.fromkeys([NOTHING, *(quote.text for quote in units(self.visible(state)))])
         texts, banned = list(map(self._template.thought_text, quotes)), set(self._banned)
         first, later = (
             tuple(filter(banned.isdisjoint, map(self._encode, each)))
-            for each in ([NOTHING, *texts], [SEPARATOR + text for text in texts])
+            for each in (texts, [SEPARATOR + text.lstrip() for text in texts[1:]])
         )
         return _remember(self._constraints, state, Constraint(first, later, self._closing))
 

@@ -125,7 +125,7 @@ class ActPRMLoop(Loop):
 
     def _rehearsal(self, mode: SelfTraining) -> dict[str, WeightedReplay]:
         """A few labelled steps in each update keep the form of the teacher's thoughts."""
-        steps = math.ceil(self.settings.steps_per_update * mode.rehearsal)
+        steps = math.ceil(self.settings.batch_size * mode.rehearsal)
         if self.inputs.labelled is None or steps == 0:
             return {}
         best = BanditWeights(rule="top-k")

@@ -108,11 +108,11 @@ class Loop(ABC):
 def updates_per_pass(episodes: Sequence[Episode], settings: LogSettings) -> float:
     lengths = [len(trained_steps(episode, settings.steps)) for episode in episodes]
     if settings.options().get("estimator") != "group":
-        return sum(lengths) / settings.steps_per_update
+        return sum(lengths) / settings.batch_size
     updates = held = 0
     for length in lengths:  # Without a critic, an update of rollouts takes whole episodes.
         held += length
-        if held >= settings.steps_per_update:
+        if held >= settings.batch_size:
             updates, held = updates + 1, 0
     return updates + (held > 0)
 

@@ -43,7 +43,7 @@ class WeightedReplay:
         *,
         thoughts: bool = False,
     ) -> None:
-        self._steps = math.ceil(settings.steps_per_update / ranks.world_size)
+        self._steps = math.ceil(settings.batch_size / ranks.world_size)
         workers = settings.workers
         copies = 1 if workers is None else workers.value
         rows = min(settings.num_envs or 1, math.ceil(self._steps / copies))

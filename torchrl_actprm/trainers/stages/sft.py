@@ -2,13 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from torchrl_actprm._errors import ActPRMWarning
+from torchrl_actprm._errors import ActPRMError, ActPRMWarning
 from torchrl_actprm.collectors.resumable import ResumableCollector
+from torchrl_actprm.collectors.stock import play
 from torchrl_actprm.data import Episode
 from torchrl_actprm.envs.replay import LogReplayEnv
-from torchrl_actprm.evaluation.validation import score_logged, score_thoughts
+from torchrl_actprm.evaluation.validation import replay_steps, score_actions, score_thoughts
 from torchrl_actprm.modules import LoggedPolicy
 from torchrl_actprm.objectives import SFTLoss
 from torchrl_actprm.runs.samples import MetricsAndSamples
@@ -25,9 +26,12 @@ class SFTLoop(Loop):
         assert inputs.logs is not None
         self.inputs, self.settings, self.logs = inputs, settings, inputs.logs
         self.think, ranks = bool(settings.think), inputs.process_group
-        self.on_labels = self.think and inputs.labelled is not None
-        episodes = (inputs.labelled if self.think else None) or self.logs.train
-        steps = math.ceil(settings.steps_per_update / ranks.world_size)
+        self.episodes = episodes = (inputs.labelled if self.think else None) or self.logs.train
+        if self.think and not logged_thoughts(episodes, settings.steps):
+            raise ActPRMError(
+                "there are no thoughts to learn; give --teacher, or leave out --think"
+            )
+        steps = math.ceil(settings.batch_size / ranks.world_size)
         env = LogReplayEnv(
             episodes,
             num_envs=min(settings.num_envs, steps, len(episodes)),
@@ -46,19 +50,27 @@ class SFTLoop(Loop):
             self._warn_of_long_thoughts(episodes)
 
     def updates(self, optimizer: Optimizer, done: int) -> Updates:
+        probe = self._probe() if optimizer.needs_rate else None
         with self.collector:
             for batch in self.collector:
-                losses = optimizer.step(self.loss.backward(batch), batch.numel())
+                losses = optimizer.step(self.loss.backward(batch), batch.numel(), probe=probe)
                 metrics = {name: float(value) for name, value in losses.items()}
                 yield MetricsAndSamples(metrics | {"steps": batch.numel()})
 
     def validate(self, update: int) -> MetricsAndSamples:
         lm, held_out, found = self.inputs.lm, self.logs.held_out, MetricsAndSamples()
-        if held_out and self.on_labels:  # Held-out logs have no labels, so the model thinks.
+        if held_out and self.think:
             found = score_thoughts(lm, held_out, self.settings, examples=self.logs.examples)
         elif held_out:
-            found = score_logged(lm, held_out, self.settings, think=self.think)
+            found = score_actions(lm, held_out, self.settings)
         return found | self.inputs.play(think=self.think) if update else found
+
+    def _probe(self) -> Callable[[], float]:
+        """The loss on a few steps from all over the logs, by which a learning rate is found."""
+        few = self.settings.replace(eval_steps=max(1, self.settings.batch_size // 2))
+        batches = play(replay_steps(self.episodes, few, thoughts=self.think), LoggedPolicy())
+        spans = [span for batch in batches for span in self.loss.spans(batch)]
+        return lambda: -sum(float(each.sum()) for each in self.inputs.lm.score(spans))
 
     def _warn_of_long_thoughts(self, episodes: Sequence[Episode]) -> None:
         chat, thoughts = self.inputs.lm.chat, logged_thoughts(episodes, self.settings.steps)
