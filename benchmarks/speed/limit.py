@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from speed.common import DTYPES, Result, now
-from torchrl_actprm.lm.engine import linear
+from torchrl_actprm.lm.engine import cpu
 
 
 def matrix_rate(options: Namespace) -> Result:
@@ -15,8 +15,8 @@ def matrix_rate(options: Namespace) -> Result:
     size = 2048 if options.device == "cpu" else 8192
     x = torch.randn(size, size, dtype=DTYPES[options.precision], device=options.device)
     kernels = {"stock": torch.nn.functional.linear}
-    if options.device == "cpu" and linear.available() and options.precision == "fp32":
-        kernels["oneDNN"] = linear.product
+    if options.device == "cpu" and cpu.prefers_onednn() and options.precision == "fp32":
+        kernels["oneDNN"] = cpu.product
     rates = dict.fromkeys(kernels, 0.0)
     for name, kernel in [*kernels.items()] * 8:
         start = now()

@@ -88,7 +88,7 @@ def test_the_commands_resume_with_their_flags_or_without(actprm, model_folder, l
         ("a.toml", "thought_tokens = 0", "thought_tokens must be at least 1"),
         ("a.toml", "mode = 'bandits'", "mode must be one of"),
         ("a.toml", "temperature = nan", "temperature must be a finite"),
-        ("a.toml", "ray = 'local'", "ray has no effect unless workers"),
+        ("a.toml", "mode = 'bandit'\nray = 'local'", "ray has no effect unless workers"),
         ("a.toml", "max_turns = 1\nmax-turns = 2", "max_turns is set twice"),
         ("a.toml", "updates: 1", "a.toml: cannot read it"),
         ("a.yaml", "updates: 1\nupdates: 2", "updates is set twice"),

@@ -2,7 +2,6 @@
 
 import gc
 import platform
-from importlib import import_module
 from weakref import WeakSet
 
 import pytest
@@ -21,7 +20,7 @@ from torchrl_actprm.collectors import workers
 from torchrl_actprm.data import write_logs
 from torchrl_actprm.evaluation.validation import live_rows
 from torchrl_actprm.lm import LanguageModel, Span, memory
-from torchrl_actprm.lm.engine import attention, cache, cpu, fused, segments, static, tree_engine
+from torchrl_actprm.lm.engine import attention, cache, cpu, segments, static, tree_engine
 from torchrl_actprm.trainers import Run
 
 
@@ -68,7 +67,7 @@ def test_replayed_static_steps_sample_as_dynamic_ones_do(kind, monkeypatch):
     monkeypatch.setattr(tree_engine, "STATIC_DEVICES", ("cpu",))
     monkeypatch.setattr(cache, "_STEPS_A_SHAPE", 4)
     monkeypatch.setitem(attention._KEY_BUCKET, "cpu", 8)
-    lm._engine = tree_engine.TreeEngine(lm._engine.model, cuda_graphs=True)
+    lm._engine = tree_engine.TreeEngine(lm._engine.model, cuda_graphs=True, own_decoder=True)
     found = lm.generate(prompts, **options)
     assert len({len(sample.tokens) for sample in found}) > 1
     assert 1 < len(graphs) < max(len(sample.tokens) for sample in found) / 3
@@ -180,27 +179,6 @@ def test_running_out_of_memory_for_shared_states_names_the_flags_that_shrink_the
     with pytest.raises(torch.OutOfMemoryError) as caught:
         tiny.language_model(tree_tokens=2).backward([[Span((1, 2, 3), (4, 5))]], print)
     assert caught.value.__notes__ == ["Memory ran out: lower --max-tokens or --steps-per-update."]
-
-
-def test_a_bf16_adapter_keeps_no_fp32_copy_of_its_inputs():
-    lm, kept = LanguageModel(tiny.model("llama").bfloat16(), tiny.tokenizer(), lora=2), []
-    layer, x = (
-        lm.model.get_base_model().model.layers[0].mlp.up_proj,
-        torch.randn(1, 9, 32).bfloat16(),
-    )
-    tiny.nudge(lm)
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.dtype) or t, lambda t: t):
-        found = layer(x.requires_grad_())
-    assert set(kept) == {torch.bfloat16}
-    torch.testing.assert_close(found, type(layer).forward(layer, x), atol=0.03, rtol=0.02)
-
-
-@pytest.mark.parametrize("name", sorted(fused._PLAIN_NORMS))
-def test_each_fused_norm_is_torchs_rms_norm(name):
-    family = {"Qwen3Moe": "qwen3_moe"}.get(name[:-7], name[:-7].lower())
-    norm = getattr(import_module(f"transformers.models.{family}.modeling_{family}"), name)(8, 0.1)
-    x, norm.weight.data = torch.randn(3, 8), torch.randn(8)
-    torch.testing.assert_close(norm(x), fused.rms_norm(x, (8,), norm.weight, norm.variance_epsilon))
 
 
 @pytest.mark.parametrize(

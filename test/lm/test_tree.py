@@ -5,15 +5,14 @@ from functools import cache
 
 import pytest
 import torch
-import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tiny
-from oracles import check_packed, check_swept, expected, forests, weighted
+from oracles import check_packed, check_swept, expected, forests
 from torchrl_actprm import ActPRMError, ActPRMWarning
 from torchrl_actprm.lm import LanguageModel, Span
-from torchrl_actprm.lm.engine import linear, logits
+from torchrl_actprm.lm.engine import attention, logits
 from torchrl_actprm.lm.weights import checksums
 
 KINDS = ["llama", "qwen3", "gpt2", "mistral", "gemma3"]
@@ -107,29 +106,6 @@ def test_a_frozen_head_leaves_no_logits_in_the_graph(lm):
         assert ((3, tiny.VOCAB) in read) == entropy
 
 
-@pytest.mark.parametrize("lora", [0, 2])
-def test_layers_that_are_wide_enough_for_onednn(lora, tmp_path, monkeypatch):
-    monkeypatch.setattr(linear.cpu, "prefers_onednn", torch.backends.mkl.is_available)
-
-    def wide():
-        return tiny.model(
-            "llama", hidden_size=256, intermediate_size=256, mlp_bias=True, initializer_range=0.05
-        )
-
-    lm = LanguageModel(wide(), tiny.tokenizer(), lora=lora, tree_tokens=4)
-    assert any(type(module).__name__ == "OneDNNLinear" for module in lm.modules())
-    stock = LanguageModel(wide(), tiny.tokenizer(), lora=lora, share_prefixes=False)
-    stock.load_state_dict(tiny.nudge(lm, size=0.01).state_dict())
-    spans = [Span((1, 2, 3, 4), (5, 6, 7)), Span((1, 2, 3, 4), (8, 9))]
-    wanted = expected(stock.model, spans)
-    torch.testing.assert_close(lm.score(spans), wanted, atol=1e-4, rtol=1e-4)
-    lm.backward([spans], lambda _, scores: weighted([score.log_probs for score in scores]))
-    tiny.assert_same_gradient(tiny.gradient(lm), tiny.gradient(stock, weighted(wanted)))
-    (lm.model.merge_and_unload() if lora else lm.model).save_pretrained(tmp_path)
-    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    torch.testing.assert_close(expected(saved, spans), wanted, atol=1e-4, rtol=1e-4)
-
-
 @pytest.mark.slow
 @given(forests())
 @settings(max_examples=20)
@@ -207,17 +183,16 @@ def test_an_overwritten_base_is_refused():
         lm.score([Span((1,), (2,))], frozen=True)
 
 
-def test_an_interrupted_call_leaves_nothing_false_in_the_cache(lm):
+def test_an_interrupted_call_leaves_nothing_false_in_the_cache(lm, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
     spans = [Span((1, 2, 3), (4, 5))]
     lm.score([Span((1, 2, 9), (9, 9))])
-    with (
-        lm.model.get_base_model().model.layers[1].register_forward_pre_hook(interrupt),
-        pytest.raises(KeyboardInterrupt),
-    ):
-        lm.score(spans)
+    with monkeypatch.context() as patch:
+        patch.setattr(attention.Kernel, "fused", interrupt)  # The first layer has stored its keys.
+        with pytest.raises(KeyboardInterrupt):
+            lm.score(spans)
     torch.testing.assert_close(lm.score(spans), expected(lm.model, spans), atol=1e-4, rtol=1e-4)
 
 

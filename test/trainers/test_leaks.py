@@ -76,10 +76,7 @@ def test_the_best_model_is_not_picked_on_a_step_or_two(tmp_path):
 
     few, more = record(10), record(60)
     assert (few["data"]["held_out_episodes"], few["best"]["picked_by"]) == (3, "latest")
-    assert (more["data"]["held_out_episodes"], more["best"]["picked_by"]) == (
-        16,
-        "likelihood_logged",
-    )
+    assert (more["data"]["held_out_episodes"], more["best"]["picked_by"]) == (18, "accuracy")
 
 
 @pytest.mark.slow

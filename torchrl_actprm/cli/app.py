@@ -63,7 +63,7 @@ _COMMANDS: list[tuple[str, Command, tuple[str, ...]]] = [
     ("inspect", logs.inspect, ()),
     ("convert", logs.convert, ()),
     ("examples", examples.examples, ()),
-    ("train", learn.train, (*_THINKING, "think")),
+    ("train", learn.train, (*(name for name in _THINKING if name != "learning_rate"), "think")),
     (
         "relabel",
         relabel.relabel,

@@ -1,5 +1,6 @@
 """A language model's weights: the adapter, its version, the frozen base, and saving."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -17,14 +18,14 @@ from torchrl_actprm._errors import ActPRMError, ActPRMWarning, check_range
 from torchrl_actprm._files import PathLike, write_folder
 from torchrl_actprm.data.context import Context
 from torchrl_actprm.lm import adapters, bases, folders, memory, weights
-from torchrl_actprm.lm.engine import fused, linear
 from torchrl_actprm.lm.engine.base import Engine
 from torchrl_actprm.lm.engine.plain import PlainEngine
-from torchrl_actprm.lm.engine.support import enable_tree, keep_soft_cap
+from torchrl_actprm.lm.engine.support import enable_tree, fits_own_decoder, keep_soft_cap
 from torchrl_actprm.lm.engine.tree_engine import TreeEngine
 from torchrl_actprm.lm.spans import TokenCount
 
 Lora: TypeAlias = int | LoraConfig | PathLike
+_WORTH_COMPILING = {"cpu": 1e13, "cuda": 3e15}  # Tokens times parameters.
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
@@ -79,15 +80,14 @@ class LoadedModel(nn.Module):
 
         keep_soft_cap(model)
         self.shares_prefixes = share_prefixes and engine is None and self._enable_tree(model)
-        on_tree = partial(TreeEngine, memory=self.memory, cuda_graphs=cuda_graphs)
+        own = self.shares_prefixes and fits_own_decoder(model)
+        on_tree = partial(TreeEngine, memory=self.memory, cuda_graphs=cuda_graphs, own_decoder=own)
         self._new_engine = engine or (on_tree if self.shares_prefixes else PlainEngine)
         self._engine: Engine = self._new_engine(model)
         self._base: PreTrainedModel | None = None
         self._base_engine: Engine | None = None
         self._adapter_version: int | None = None  # Only if our rules chose the adapter's layers.
         self._adopt(_for_reading(model, lora) if frozen else self._for_training(model, lora))
-        if not frozen:  # A teacher mostly reads prompts, for which the stored layout is as fast.
-            linear.lay_out_frozen(model.base_model)
         self.tree_tokens = self.memory.tree_tokens if tree_tokens is None else tree_tokens
 
     def _enable_tree(self, model: PreTrainedModel) -> bool:
@@ -110,8 +110,7 @@ class LoadedModel(nn.Module):
     def _adopt(self, model: PreTrainedModel | PeftModel) -> None:
         self.model: Any = model
         self.eval()
-        if self.shares_prefixes:
-            fused.fuse(self)
+        self.forget()
         self._trainable = [p for p in model.parameters() if p.requires_grad]
         self._version, self._checksums = 0, weights.checksums(self._trainable)
         self.memory.weights = _bytes(self.parameters())
@@ -250,6 +249,23 @@ class LoadedModel(nn.Module):
         self._engine.forget()
         if self._base_engine is not None:
             self._base_engine.forget()
+
+    def compile(self) -> None:  # type: ignore[override]
+        """From now on, run a model of the Llama family with ``torch.compile``. Others stay as is.
+
+        A run calls this itself where it :meth:`pays_to_compile`. Only rounding changes.
+        """
+        if isinstance(self._engine, TreeEngine):
+            self._engine.compiled = True
+
+    def pays_to_compile(self, tokens: float) -> bool:
+        """Whether computing so many tokens takes some minutes, and so repays the compiler's time.
+
+        Args:
+            tokens: those that are still to be computed.
+        """
+        work = _WORTH_COMPILING.get(self.model.device.type, math.inf)
+        return tokens * self.model.num_parameters() >= work
 
     def _set_base(self, base: PreTrainedModel) -> Engine:
         self._base, self._base_engine = base, self._new_engine(base)

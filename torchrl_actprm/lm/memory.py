@@ -21,6 +21,7 @@ _TREE_TOKENS = {"cpu": 512, "cuda": 2048}
 _FEWEST_TREE_TOKENS = 128
 # Shares of the free memory. A run holds two caches, or else one and the other two of these.
 _CACHE_SHARE, _SHARED_SHARE, _SEGMENT_SHARE = 0.42, 0.28, 0.22
+_COPY_SHARE = 0.12  # It lives as long as the caches.
 _OPTIMIZER_COPIES = 3  # A trained weight's gradient, and Adam's two moments.
 
 
@@ -111,6 +112,11 @@ class MemoryBudget:
             return None
         others = sum(each.weights + _OPTIMIZER_COPIES * each.trained for each in self._others())
         return max(0, self._capacity - others - self.weights * (1 + self.workers))
+
+    @property
+    def fits_a_copy(self) -> bool:
+        """Whether a second copy of the weights would take little of the free memory."""
+        return self.free is not None and self.weights * (1 + self.workers) < _COPY_SHARE * self.free
 
     def _tokens(self, share: float, cost: int) -> int | None:
         if (free := self.free) is None:

@@ -18,7 +18,6 @@ from torchrl_actprm.data.context import Context
 from torchrl_actprm.data.reply import Tokens
 from torchrl_actprm.lm import bases, folders, integrity, memory
 from torchrl_actprm.lm.constraint import Constraint
-from torchrl_actprm.lm.engine import fused
 from torchrl_actprm.lm.engine.base import Engine, Features
 from torchrl_actprm.lm.engine.logits import score_spans
 from torchrl_actprm.lm.engine.sampling import sample
@@ -179,7 +178,7 @@ class LanguageModel(LoadedModel):
         for part in self.memory.cache_parts(prompts, limits):
             decoding = engine.decode([prompts[i] for i in part], count, cache)
             own = [constraints[i] for i in part] if constraints else []
-            with self._precision(), fused.casting_once():
+            with self._precision():
                 found = draw(
                     decoding, [seeds[i] for i in part], own, limits=[limits[i] for i in part]
                 )

@@ -16,7 +16,7 @@ Usage = dict[str, dict[str, int]]
 _STORED = (
     *("update", "validated", "seconds", "usage", "stage", "stage_update", "stage_tokens"),
     *("highest", "stale", "halvings", "reached", "labels", "labelled_steps", "label_tokens"),
-    *("losses", "learned", "skipped"),
+    *("losses", "learned", "skipped", "compiled"),
 )
 _LEAST_FAILING = 0.2  # Or a model that is nearly always right would never count as done.
 
@@ -39,6 +39,7 @@ class TrainerState:
     losses: list[float] = field(default_factory=list)  # Of the updates since the last validation.
     learned: bool = False  # Whether the logs have nothing left to teach this stage.
     skipped: list[int] = field(default_factory=list)  # The optional stages that could not help.
+    compiled: bool = False  # It changes rounding, so a resumed run must do the same.
     labels: str | None = None  # The folder of the latest relabel stage.
     labelled_steps: int = 0
     label_tokens: float = 0  # Those of all labelling, weighted by each model's size.

@@ -33,6 +33,7 @@ from torchrl_actprm.settings.common import EVAL_EVERY, Limit, LogUntil, Training
 from torchrl_actprm.trainers.optimizer import Optimizer
 from torchrl_actprm.trainers.stages.base import Loop
 
+_LIKELY_UPDATES = 200  # Of a stage with no end in sight.
 _WITH_VALIDATION = 1.3  # A stage's time, as a multiple of its updates' own.
 
 
@@ -112,18 +113,20 @@ class TrainingDriver:
                 optimizer.begin_update(
                     self._budget.rate_scale(self.spent(), schedule, state.halvings)
                 )
-                began, needed_rate = time.monotonic(), optimizer.needs_rate
+                before, needed_rate = self.spent(), optimizer.needs_rate
                 with self.stop.allowed():
                     found = next(updates)
                 optimizer.end_update()
                 state.update += 1
                 metrics = self._process_group.combine_metrics(found.metrics) | self._count_costs()
+                if state.update == state.stage_update + 2 and not state.compiled:
+                    state.compiled = self._pays_to_compile(before)
                 if settings.until.min_loss is not None:
                     state.losses.append(sum(v for k, v in metrics.items() if k.startswith("loss")))
                 if self._show and needed_rate and not optimizer.needs_rate:
                     note(f"A learning rate of {optimizer.rate:g} suits this model and these logs.")
                 if self._show and is_open and total and state.update == self._first_update + 2:
-                    note(_forecast(time.monotonic() - began, total, left))
+                    note(_forecast(time.monotonic() - self._start - before.seconds, total, left))
                 if self._monitor is not None:
                     if is_kept(state.update) or state.update >= ends.updates:
                         self._monitor.run.keep_samples("train", found.samples, state.update)
@@ -151,9 +154,22 @@ class TrainingDriver:
         is_new_call = state.update == self._first_update
         return self._budget.reached(spent._replace(seconds=-1) if is_new_call else spent)
 
+    def _pays_to_compile(self, before: Amounts) -> bool:
+        """Judged by the update that began at ``before``, and by how many more may follow."""
+        spent = self.spent()
+        updates = min(
+            (end - now) / (now - was) if now > was else math.inf
+            for end, now, was in zip(self._budget.ends, spent, before, strict=True)
+        )
+        return self._lm.pays_to_compile(
+            min(updates, _LIKELY_UPDATES) * (spent.tokens - before.tokens)
+        )
+
     def _between_updates(self) -> str | None:
         """Validate and save, if that is due. Returns what ends the stage, if anything does."""
         settings, state = self._settings, self.state
+        if state.compiled:
+            self._lm.compile()
         self._capture_state()
         every = settings.eval_every or EVAL_EVERY
         scheduled, ending = state.update % every == 0, self._ending()

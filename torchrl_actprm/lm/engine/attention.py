@@ -17,15 +17,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
+
+from torchrl_actprm.lm.engine import cpu
 
 IMPLEMENTATION = "actprm_tree"
 EAGER_IMPLEMENTATION = "actprm_tree_scores"  # For models whose attention SDPA cannot compute.
 # cuDNN's attention takes about half a second to plan each new shape.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_MANY_QUERIES = 64
 _KEY_BUCKET = {"cpu": 1, "cuda": 256}
 # Given padded inputs, their lengths and a state a row, returns the outputs and the next states.
 Recurrence = Callable[[Sequence[Tensor], Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -51,22 +53,36 @@ class Kernel:
     softcap: float | None = None
     sinks: Tensor | None = None
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, sinks: Any) -> Tensor:
-        """As SDPA. ``sinks`` are this kernel's, shaped like the scores of one key."""
-        if self.softcap is None and sinks is None:
-            return scaled_dot_product_attention(q, k, v, mask, scale=self.scale)
-        if torch.is_grad_enabled():  # Or every layer would keep all its scores.
-            return checkpoint(self._by_scores, q, k, v, mask, sinks, use_reentrant=False)
-        return self._by_scores(q, k, v, mask, sinks)
+    def is_fused(self, q: Tensor, queries: int) -> bool:
+        """Whether SDPA serves so many queries a key head. In bf16, a CPU's products are faster."""
+        if self.softcap is not None or self.sinks is not None:
+            return False
+        is_halved = q.is_cpu and q.dtype == torch.bfloat16 and cpu.is_fast_in_bf16()
+        return not is_halved or queries < _MANY_QUERIES
 
-    def _by_scores(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, sinks: Any) -> Tensor:
-        scores = q @ k.mT * (q.shape[-1] ** -0.5 if self.scale is None else self.scale)
+    def fused(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+        return scaled_dot_product_attention(q, k, v, mask, scale=self.scale)
+
+    def by_scores(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, sinks: Any) -> Tensor:
+        """The same by plain products. The keys and values may have one head for all queries.
+
+        ``sinks`` are this kernel's, shaped like the scores of one key.
+        """
+        if self.softcap is None and sinks is None:
+            # A shift of all the keys changes no weight, and small scores lose less to rounding.
+            k = k - k[:, :, :1].detach()
+        by_key_head = *k.shape[:2], -1
+        scaled = q * (q.shape[-1] ** -0.5 if self.scale is None else self.scale)
+        scores = (scaled.reshape(*by_key_head, q.shape[3]) @ k.mT).view(*q.shape[:3], -1)
         if self.softcap is not None:
             scores = torch.tanh(scores / self.softcap) * self.softcap
-        scores = scores.float() + mask
-        if sinks is not None:
-            scores = torch.cat([scores, sinks.float().expand(*scores.shape[:-1], 1)], -1)
-        return scores.softmax(-1)[..., : k.shape[-2]].to(v.dtype) @ v
+        scores = scores + mask
+        if sinks is None:
+            weights = scores.softmax(-1, v.dtype)
+        else:
+            scores = torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], -1)
+            weights = scores.softmax(-1)[..., :-1].to(v.dtype)
+        return (weights.reshape(*by_key_head, k.shape[2]) @ v).view(*q.shape[:3], -1)
 
 
 class AttentionPlan(Protocol):
@@ -155,16 +171,3 @@ def using_plan(plan: AttentionPlan | None) -> Iterator[None]:
             yield
     finally:
         current_plan.reset(previous)
-
-
-def run_planned(model: PreTrainedModel, plan: AttentionPlan, tokens: Any, positions: Any) -> Tensor:
-    """The last hidden states of a flat row of tokens, as ``[tokens, hidden]``."""
-    input_ids = torch.as_tensor(tokens, device=model.device)[None]
-    with using_plan(plan):
-        output = model.base_model(
-            input_ids=input_ids,
-            position_ids=torch.as_tensor(positions, device=model.device)[None],
-            attention_mask=torch.ones_like(input_ids),
-            use_cache=False,
-        )
-    return output.last_hidden_state[0]

@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from torchrl_actprm.data.reply import Tokens
-from torchrl_actprm.lm.engine.attention import bucketed, run_planned
+from torchrl_actprm.lm.engine.attention import bucketed
 from torchrl_actprm.lm.engine.chains import ROOT, RecurrentStates
+from torchrl_actprm.lm.engine.decoder import Decoder
 from torchrl_actprm.lm.engine.kv_buffers import CacheSlot, DecodeBatch, KVBuffers, TokenRequest
 from torchrl_actprm.lm.engine.static import StaticDecode
 from torchrl_actprm.lm.spans import TokenCount
@@ -56,13 +56,13 @@ class Branch:
 class PrefixCache:
     """Keys, values and last hidden states under one set of weights."""
 
-    def __init__(self, model: PreTrainedModel, tokens: TokenCount, *, recurrent: bool) -> None:
+    def __init__(self, decoder: Decoder, tokens: TokenCount, *, recurrent: bool) -> None:
         self._states = RecurrentStates() if recurrent else None
         self._forks: set[int] = set()
         self._static: StaticDecode | None = None
         self._fixed: tuple[int, bool] | None = None
-        self._model, self._count = model, tokens
-        self._store = KVBuffers(model.device)
+        self._decoder, self._count = decoder, tokens
+        self.device, self._store = decoder.device, KVBuffers(decoder.device)
         self._ids = count()
         self._children: dict[tuple[int, int], int] = {}
         self._lanes: list[_Lane] = []
@@ -186,7 +186,7 @@ class PrefixCache:
             self._static = None  # Its graph would hold memory meanwhile.
             self._store.reserve(count, reach)
             self._static = StaticDecode(
-                self._model, self._store, (count, width, reach), graph=graph
+                self._decoder, self._store, (count, width, reach), graph=graph
             )
         return self._static
 
@@ -224,7 +224,7 @@ class PrefixCache:
                 later = {request.parent for request in requests[start + size :]}
                 step.carry_states(self._states, {*forks, *later & {r.node for r in part}})
             tokens, positions = zip(*((r.token, r.position) for r in part), strict=True)
-            step.store("hidden", run_planned(self._model, step, tokens, positions)[:, None])
+            step.store("hidden", self._decoder(step, tokens, positions)[:, None])
         self._count.computed += len(requests)
 
 

@@ -139,7 +139,11 @@ def attend_by_lane(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, kernel
     lined_up = keys.shape[1], heads // keys.shape[1] * width
     sinks = kernel.sinks
     sinks = sinks if sinks is None else sinks[:, None].expand(-1, width).reshape(*lined_up, 1)
-    output = kernel(q.transpose(0, 1).reshape(lanes, *lined_up, -1), keys, values, mask, sinks)
+    q = q.transpose(0, 1).reshape(lanes, *lined_up, -1)
+    if kernel.is_fused(q, lined_up[1]):
+        output = kernel.fused(q, keys, values, mask)
+    else:
+        output = kernel.by_scores(q, keys, values, mask, sinks)
     return output.reshape(lanes, heads, width, -1).transpose(1, 2).flatten(0, 1)
 
 

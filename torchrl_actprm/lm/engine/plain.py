@@ -3,7 +3,9 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from transformers import PreTrainedModel
 from torchrl_actprm.data.reply import Tokens
 from torchrl_actprm.lm.engine.attention import using_plan
 from torchrl_actprm.lm.engine.base import DecodeSteps, Features
-from torchrl_actprm.lm.engine.recompute import recomputing
+from torchrl_actprm.lm.engine.decoder import recomputing
 from torchrl_actprm.lm.spans import Span, TokenCount
 
 _TOKENS_A_BATCH = 8192
@@ -97,7 +99,8 @@ class PlainEngine:
             alike[len(span.prompt)].append(index)
         found: dict[int, tuple[Tensor, Tensor]] = {}
         is_large = sum(len(span.inputs) for span in spans) > budget
-        with using_plan(None), recomputing(self.model, torch.is_grad_enabled() and is_large):
+        again = recomputing(self.model, partial(using_plan, None)) if is_large else nullcontext()
+        with using_plan(None), again:
             for indices in alike.values():
                 size = max(1, _TOKENS_A_BATCH // max(len(spans[i].inputs) for i in indices))
                 for batch in (indices[at : at + size] for at in range(0, len(indices), size)):

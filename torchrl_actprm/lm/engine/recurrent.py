@@ -1,7 +1,6 @@
 """The layers of hybrid models that carry a state from token to token, run along a plan.
 
-These are LFM2's short convolution, and the gated delta rule of Qwen3-Next and Qwen3.5. Without a
-plan, each is the stock layer.
+These are LFM2's short convolution, and the gated delta rule of Qwen3-Next and Qwen3.5.
 """
 
 import sys
@@ -84,12 +83,10 @@ _PLANNED = {
 }
 
 
-def _forward(
-    planned: Callable[..., Tensor], layer: nn.Module, hidden_states: Tensor, **kwargs: Any
-) -> Tensor:
-    if (plan := current_plan.get()) is None:
-        return type(layer).forward(layer, hidden_states, **kwargs)
-    return planned(layer, plan, hidden_states)
+def _forward(layer: nn.Module, hidden_states: Tensor, **_: Any) -> Tensor:
+    plan = current_plan.get()
+    assert plan is not None
+    return _PLANNED[type(layer).__name__](layer, plan, hidden_states)
 
 
 def recurrent_layers(model: nn.Module) -> list[nn.Module]:
@@ -97,7 +94,6 @@ def recurrent_layers(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if type(module).__name__ in _PLANNED]
 
 
-def follow_plans(model: nn.Module) -> None:
-    """Let the model's recurrent layers follow a plan where there is one, in place."""
-    for layer in recurrent_layers(model):
-        layer.forward = partial(_forward, _PLANNED[type(layer).__name__], layer)
+def planned_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:
+    """For each of the model's recurrent layers, a ``forward`` that follows the current plan."""
+    return {layer: partial(_forward, layer) for layer in recurrent_layers(model)}

@@ -20,21 +20,17 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.functional import pad
-from transformers import PreTrainedModel
+from torch.utils.checkpoint import checkpoint
 
 from torchrl_actprm.lm import memory
-from torchrl_actprm.lm.engine.attention import (
-    Kernel,
-    Recurrence,
-    additive_mask,
-    bucketed,
-    run_planned,
-)
+from torchrl_actprm.lm.engine.attention import Kernel, Recurrence, additive_mask, bucketed
 from torchrl_actprm.lm.engine.cache import PrefixCache
 from torchrl_actprm.lm.engine.chains import Chains
+from torchrl_actprm.lm.engine.decoder import Decoder
 from torchrl_actprm.lm.engine.tree import PackedTree
 
 _BLOCK = {"cpu": 128, "cuda": 1024}
+_KEPT_SCORES = 2**19  # In a block of one layer. More are computed again in the backward pass.
 
 
 class _SharedKV:
@@ -97,23 +93,23 @@ class Segment:
 
     def __init__(
         self,
-        model: PreTrainedModel,
+        decoder: Decoder,
         tree: PackedTree,
         nodes: np.ndarray,
         shared: _SharedKV | None = None,
         forks: _SharedKV | None = None,
     ) -> None:
         self._forks = _SharedKV(nodes[:0]) if forks is None else forks
-        self._model, self._tree, self._nodes = model, tree, nodes
+        self._decoder, self._tree, self._nodes = decoder, tree, nodes
         self._shared = _SharedKV(nodes[:0]) if shared is None else shared
         _, own, slots = np.intersect1d(nodes, self._shared.nodes, return_indices=True)
         self._shared_nodes, self._slots = self._tensor(own), self._tensor(slots)
-        self._size = _BLOCK.get(model.device.type, _BLOCK["cuda"])
+        self._size = _BLOCK.get(decoder.device.type, _BLOCK["cuda"])
         self._blocks: dict[int, list[tuple[_GatherIndex, Tensor]]] = {}
         self._pending_gradients: list[tuple[Tensor, Tensor]] = []
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._model.device)
+        return torch.from_numpy(array).to(self._decoder.device)
 
     def _gather_index(self, nodes: np.ndarray) -> tuple[_GatherIndex, np.ndarray]:
         """How to read these nodes, and the order in which they then come."""
@@ -151,7 +147,7 @@ class Segment:
         """With the slots in ``forks`` of the states that they read, and of those they keep."""
         nodes, forks = self._nodes, self._forks.nodes
         parents = self._tree.parents[nodes].tolist()
-        chains = Chains(nodes.tolist(), parents, set(forks.tolist()), self._model.device)
+        chains = Chains(nodes.tolist(), parents, set(forks.tolist()), self._decoder.device)
         read, kept = (
             self._tensor(np.searchsorted(forks, n)) for n in (chains.sources, chains.kept)
         )
@@ -188,10 +184,11 @@ class Segment:
         ]
         return torch.cat(outputs).flatten(1, 2)
 
-    def forward(self) -> Tensor:
-        """The last hidden states of its nodes."""
+    def forward(self, read: np.ndarray | None = None) -> Tensor:
+        """The last hidden states of its nodes. If some are ``read``, the others may be wrong."""
         tree, nodes = self._tree, self._nodes
-        self._hidden = run_planned(self._model, self, tree.tokens[nodes], tree.positions[nodes])
+        rows = None if read is None else self._tensor(np.flatnonzero(np.isin(nodes, read)))
+        self._hidden = self._decoder(self, tree.tokens[nodes], tree.positions[nodes], rows)
         self._settle("hidden", self._hidden[None])
         return self._hidden
 
@@ -218,6 +215,18 @@ def _attention(
 ) -> Tensor:
     sinks = None if kernel.sinks is None else kernel.sinks.view(*query.shape[:2], 1, 1)
 
+    def by_scores(query: Tensor, *own: Tensor) -> Tensor:
+        key, value = (
+            _Gather.apply(states, gather_index, name)[:, None]
+            for name, states in zip(sources, own, strict=True)
+        )
+        return kernel.by_scores(query, key, value, mask, sinks)
+
+    if not kernel.is_fused(query, query.shape[1] * query.shape[2]):
+        if torch.is_grad_enabled() and query.shape[:2].numel() * mask.numel() > _KEPT_SCORES:
+            return checkpoint(by_scores, query, *sources.values(), use_reentrant=False)
+        return by_scores(query, *sources.values())
+
     def spread(states: Tensor) -> Tensor:
         return states[:, None].expand(-1, query.shape[1], -1, -1)
 
@@ -226,7 +235,7 @@ def _attention(
     }
     key, value = read.values()
     if not (len(gather_index.slots) and torch.is_grad_enabled()):
-        return kernel(query, key, value, mask, sinks)
+        return kernel.fused(query, key, value, mask)
     # Each block of each layer would keep a copy of the long past. The backward pass reads it anew.
     names = {id(states): name for name, states in read.items()}
     own = {name: states.detach() for name, states in sources.items()}
@@ -242,7 +251,7 @@ def _attention(
         )
 
     with saved_tensors_hooks(pack, unpack):
-        return kernel(query, key, value, mask, sinks)
+        return kernel.fused(query, key, value, mask)
 
 
 def _shared_nodes(tree: PackedTree, cuts: Sequence[int], read: Sequence[int] = ()) -> np.ndarray:
@@ -258,28 +267,33 @@ def _forks(tree: PackedTree, passes: Sequence[np.ndarray]) -> _SharedKV:
 
 
 @torch.no_grad()
-def hidden_states(model: PreTrainedModel, tree: PackedTree, budget: int) -> Tensor:
+def hidden_states(decoder: Decoder, tree: PackedTree, budget: int) -> Tensor:
     """The last hidden state of every node."""
     cuts = tree.cuts(budget)
     shared = _SharedKV(_shared_nodes(tree, cuts))
     forks = _forks(tree, passes := [np.arange(*ends) for ends in pairwise(cuts)])
-    return torch.cat([Segment(model, tree, nodes, shared, forks).forward() for nodes in passes])
+    return torch.cat([Segment(decoder, tree, nodes, shared, forks).forward() for nodes in passes])
 
 
 class SegmentedBackward:
     """The segments of a tree, for losses that each read the hidden states of some of its nodes.
 
     Args:
-        model: runs it.
+        decoder: makes one for each pass, since a backward pass uses up its adapter's graph.
         tree: the tokens.
         reads: for each loss, its nodes.
         budget: the most nodes in a segment.
     """
 
     def __init__(
-        self, model: PreTrainedModel, tree: PackedTree, reads: Sequence[np.ndarray], budget: int
+        self,
+        decoder: Callable[[], Decoder],
+        tree: PackedTree,
+        reads: Sequence[np.ndarray],
+        budget: int,
     ) -> None:
-        self._model, self._tree, self._budget = model, tree, budget
+        self._decoder, self._tree, self._budget = decoder, tree, budget
+        self._read = np.concatenate(reads)
         self._cuts = cuts = tree.cuts(budget)
         # A loss belongs to the segment of its last node, and reads earlier nodes as shared ones.
         self._loss_segments = (
@@ -300,7 +314,7 @@ class SegmentedBackward:
         )
         slots = [slot for slot, place in enumerate(places) if place and self._missing[slot]]
         if slots:
-            target = torch.tensor(slots, device=self._model.device)
+            target = torch.tensor(slots, device=cache.device)
             for name, states in cache.read([place for s in slots if (place := places[s])]):
                 self._shared.write(name, target, states.transpose(0, 1))
             self._missing[slots] = False
@@ -316,11 +330,11 @@ class SegmentedBackward:
         forks = _forks(self._tree, ahead + passes)
         with memory.out_of_memory_hint(memory.SHARED), torch.no_grad(), precision():
             for nodes in ahead:
-                Segment(self._model, self._tree, nodes, self._shared, forks).forward()
+                Segment(self._decoder(), self._tree, nodes, self._shared, forks).forward(self._read)
             self._shared.make_room_for_gradients()
             forks.make_room_for_gradients()
         for index, nodes in reversed(list(enumerate(passes))):
-            segment = Segment(self._model, self._tree, nodes, self._shared, forks)
+            segment = Segment(self._decoder(), self._tree, nodes, self._shared, forks)
             with precision():
-                segment.forward()
+                segment.forward(self._read)
             yield np.flatnonzero(self._loss_segments == index).tolist(), segment

@@ -10,9 +10,9 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
-from torchrl_actprm.lm.engine.attention import Kernel, Recurrence, additive_mask, run_planned
+from torchrl_actprm.lm.engine.attention import Kernel, Recurrence, additive_mask
+from torchrl_actprm.lm.engine.decoder import Decoder
 from torchrl_actprm.lm.engine.kv_buffers import KVBuffers, TokenRequest, attend_by_lane
 
 Step = Callable[[], object]
@@ -37,9 +37,9 @@ class StaticDecode:
     """
 
     def __init__(
-        self, model: PreTrainedModel, store: KVBuffers, shape: tuple[int, int, int], *, graph: bool
+        self, decoder: Decoder, store: KVBuffers, shape: tuple[int, int, int], *, graph: bool
     ) -> None:
-        self._model, self._store, self._graph = model, store, graph
+        self._decoder, self._store, self._graph = decoder, store, graph
         self._lanes, self._width, self.reach = shape
         rows = self._lanes * self._width
         self._inputs = torch.zeros(3, rows, dtype=torch.int64, device=store.device)
@@ -76,7 +76,7 @@ class StaticDecode:
 
     def _step(self) -> None:
         self._masks: dict[tuple[int, int], Tensor] = {}
-        hidden = run_planned(self._model, self, self._inputs[0], self._inputs[1])
+        hidden = self._decoder(self, self._inputs[0], self._inputs[1])
         self._store.write("hidden", self._targets, hidden[:, None])
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> Tensor:

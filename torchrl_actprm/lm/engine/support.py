@@ -12,9 +12,9 @@ from torchrl_actprm.lm.engine.attention import (
     UnsupportedAttentionError,
 )
 from torchrl_actprm.lm.engine.base import Engine
-from torchrl_actprm.lm.engine.linear import use_onednn
+from torchrl_actprm.lm.engine.llama import is_llama_like
 from torchrl_actprm.lm.engine.plain import PlainEngine, rope_switch
-from torchrl_actprm.lm.engine.recurrent import LAYER_TYPES, follow_plans, recurrent_layers
+from torchrl_actprm.lm.engine.recurrent import LAYER_TYPES, recurrent_layers
 from torchrl_actprm.lm.engine.tree_engine import TreeEngine
 from torchrl_actprm.lm.spans import Span, TokenCount
 
@@ -58,7 +58,10 @@ def _use_attention(model: PreTrainedModel, name: str) -> None:
 
 
 @torch.no_grad()
-def _trial_obstacle(model: PreTrainedModel) -> str | None:
+def _trial_obstacle(model: PreTrainedModel, *, own_decoder: bool = False) -> str | None:
+    if model.device.type == "meta":  # It has shapes, but no numbers to compare.
+        return None
+    tree = TreeEngine(model, own_decoder=own_decoder)
     spans = [Span((1, 2, 3), (4, 5, 6)), Span((1, 2, 3), (6, 4, 5)), Span((3, 1), (2, 2))]
 
     def logits(engine: Engine) -> torch.Tensor:
@@ -67,7 +70,7 @@ def _trial_obstacle(model: PreTrainedModel) -> str | None:
 
     def relative_error() -> float:
         expected = logits(PlainEngine(model))
-        return float((logits(TreeEngine(model)) - expected).norm() / expected.norm())
+        return float((logits(tree) - expected).norm() / expected.norm())
 
     try:
         error_share = relative_error()
@@ -78,8 +81,9 @@ def _trial_obstacle(model: PreTrainedModel) -> str | None:
     if model.dtype in _HALF:
         if error_share <= _HALF_TOLERANCE:
             return None
-        with _InFloat32():  # Rounding alone can be that large. In fp32, only a wrong tree is.
-            error_share = relative_error()
+        if not own_decoder:  # It could not join weights that are being widened.
+            with _InFloat32():  # Rounding alone can be that large. In fp32, only a wrong tree is.
+                error_share = relative_error()
     return None if error_share <= _TOLERANCE else f"a trial was off by {error_share:.2%}"
 
 
@@ -98,10 +102,11 @@ def enable_tree(model: PreTrainedModel, max_tokens: int) -> str | None:
     own, caps = config._attn_implementation, getattr(config, "attn_logit_softcapping", None)
     eager = caps or not model._supports_sdpa
     _use_attention(model, EAGER_IMPLEMENTATION if eager else IMPLEMENTATION)
-    follow_plans(model)
-    # A model on the meta device has shapes, but no numbers to compare.
-    if model.device.type != "meta" and (obstacle := _trial_obstacle(model)) is not None:
+    if (obstacle := _trial_obstacle(model)) is not None:
         _use_attention(model, own)
-    else:
-        use_onednn(model)
     return obstacle
+
+
+def fits_own_decoder(model: PreTrainedModel) -> bool:
+    """Whether our decoder of the Llama family gives this model's logits."""
+    return is_llama_like(model) and _trial_obstacle(model, own_decoder=True) is None

@@ -13,7 +13,10 @@ from transformers import PreTrainedModel
 from torchrl_actprm.data.reply import Tokens
 from torchrl_actprm.lm.engine.base import DecodeSteps, Features
 from torchrl_actprm.lm.engine.cache import PrefixCache
-from torchrl_actprm.lm.engine.recompute import recomputing
+from torchrl_actprm.lm.engine.decoder import Decoder, StockDecoder
+from torchrl_actprm.lm.engine.llama import LlamaDecoder, is_llama_like
+from torchrl_actprm.lm.engine.pointwise import can_compile
+from torchrl_actprm.lm.engine.projection import Projection
 from torchrl_actprm.lm.engine.recurrent import recurrent_layers
 from torchrl_actprm.lm.engine.segments import Segment, SegmentedBackward, hidden_states
 from torchrl_actprm.lm.engine.tree import PackedTree, split_groups
@@ -31,20 +34,50 @@ class TreeEngine:
         model: one that ``enable_tree`` has accepted.
         memory: bounds the caches, and the states that a tree's segments share.
         cuda_graphs: whether decoding steps on a GPU are captured and replayed.
+        own_decoder: whether :class:`LlamaDecoder` has agreed with the model on a trial.
+
+    Attributes:
+        compiled: whether that decoder is to run compiled code.
     """
 
     def __init__(
-        self, model: PreTrainedModel, memory: MemoryBudget | None = None, cuda_graphs: bool = False
+        self,
+        model: PreTrainedModel,
+        memory: MemoryBudget | None = None,
+        cuda_graphs: bool = False,
+        own_decoder: bool = False,
     ) -> None:
+        self.own_decoder, self.compiled = own_decoder, False
         self.model, self._memory, self._cuda_graphs = model, memory, cuda_graphs
         self._is_recurrent = bool(recurrent_layers(model))
         self._caches: dict[str, PrefixCache] = {}
+        self._reader: tuple[Decoder, Projection] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_caches": {}}
+        return {**self.__dict__, "_caches": {}, "_reader": None}
 
     def forget(self) -> None:
-        self._caches = {}
+        self._caches, self._reader = {}, None
+
+    def decoder(self, **options: bool) -> Decoder:
+        """For the weights as they are now."""
+        if self.own_decoder and is_llama_like(self.model):
+            compiled = self.compiled and can_compile(self.model.device, self.model.dtype)
+            return LlamaDecoder(self.model, compiled=compiled, **options)
+        return StockDecoder(self.model, **options)
+
+    def _for_reading(self) -> tuple[Decoder, Projection]:
+        """The decoder and the head that all the caches share, and that go when they do.
+
+        Packed weights are a copy. Only a model in training makes one, as its activations will need
+        that room anyway.
+        """
+        if self._reader is None:
+            is_trained = any(parameter.requires_grad for parameter in self.model.parameters())
+            packed = is_trained and self._memory is not None and self._memory.fits_a_copy
+            head = Projection(self.model.get_output_embeddings(), packed=packed)
+            self._reader = self.decoder(packed=packed), head
+        return self._reader
 
     def _cache(self, name: str, tokens: TokenCount, prompts: Sequence[Tokens]) -> PrefixCache:
         """A cache never shrinks, so one that would outgrow the budget is replaced."""
@@ -52,12 +85,15 @@ class TreeEngine:
         known = self._caches.get(name)
         limit = None if self._memory is None else self._memory.cache_tokens
         if known is None or (limit is not None and known.size_for(*shape) > limit):
-            self._caches[name] = PrefixCache(self.model, tokens, recurrent=self._is_recurrent)
+            decoder, _ = self._for_reading()
+            self._caches[name] = PrefixCache(decoder, tokens, recurrent=self._is_recurrent)
         return self._caches[name]
 
     def head(self, features: Tensor) -> Tensor:
+        return self._scaled(Projection(self.model.get_output_embeddings())(features))
+
+    def _scaled(self, logits: Tensor) -> Tensor:
         config = self.model.config.get_text_config()
-        logits = self.model.get_output_embeddings()(features)
         if (scale := getattr(config, "logit_scale", None)) is not None:
             logits = logits * scale
         if (divisor := getattr(config, "logits_scaling", None)) is not None:
@@ -69,13 +105,13 @@ class TreeEngine:
     def packed(self, spans: Sequence[Span], tokens: TokenCount, budget: int) -> Features:
         tree = PackedTree([span.inputs for span in spans])
         tokens.computed += len(tree)
+        rows = [path[-len(s.targets) :] for path, s in zip(tree.paths, spans, strict=True)]
         if torch.is_grad_enabled():
-            with recomputing(self.model, len(tree) > budget):
-                hidden = Segment(self.model, tree, np.arange(len(tree))).forward()
+            decoder = self.decoder(recompute=len(tree) > budget)
+            hidden = Segment(decoder, tree, np.arange(len(tree))).forward(np.concatenate(rows))
         else:
-            hidden = hidden_states(self.model, tree, budget)
-        paths = zip(tree.paths, spans, strict=True)
-        return Features(hidden, hidden, [path[-len(s.targets) :].tolist() for path, s in paths])
+            hidden = hidden_states(self.decoder(), tree, budget)
+        return Features(hidden, hidden, [each.tolist() for each in rows])
 
     def backward(
         self,
@@ -109,7 +145,8 @@ class TreeEngine:
         tokens.computed += len(tree)
         paths = iter(tree.paths)
         rows = [[next(paths)[-len(span.targets) :] for span in group] for group in groups]
-        segmented = SegmentedBackward(self.model, tree, list(map(np.concatenate, rows)), budget)
+        segmented = SegmentedBackward(self.decoder, tree, list(map(np.concatenate, rows)), budget)
+        self._reader = None
         while self._caches:  # The coming update will void them, and the graph needs the room.
             segmented.borrow(self._caches.popitem()[1])
         for members, segment in segmented.segments(precision):
@@ -141,7 +178,8 @@ class TreeEngine:
         live = branches = store.open([(prompt, ()) for prompt in prompts])
         if self.model.device.type in STATIC_DEVICES and not self._is_recurrent:
             store.fix_shapes(max(Counter(prompts).values()), graph=self._cuda_graphs)
+        _, head = self._for_reading()
         while True:
-            chosen = yield self.head(store.hidden([branch.tip for branch in live]))
+            chosen = yield self._scaled(head(store.hidden([branch.tip for branch in live])))
             live = [branches[index] for index in chosen]
             store.extend(live, list(chosen.values()))
