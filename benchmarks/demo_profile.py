@@ -32,13 +32,13 @@ def main() -> None:
     start = time.perf_counter()
     from torchrl_actprm import cli
     from torchrl_actprm.lm import model
-    from torchrl_actprm.lm.engine import cache, sampling, segments, tree_engine
+    from torchrl_actprm.lm.engine import llama, projection, sampling, segments
 
     for name, owner, attribute in [
-        ("sampling and scoring", cache, "run_planned"),
-        ("training, forward", segments, "run_planned"),
+        ("training, forward", segments.Segment, "forward"),
+        ("sampling and scoring", llama.LlamaDecoder, "__call__"),
         ("training, backward", segments.Segment, "backward"),
-        ("logits", tree_engine.TreeEngine, "head"),
+        ("logits", projection.Projection, "__call__"),
         ("logits", model, "score_spans"),
         ("logits", sampling, "log_distribution"),
     ]:

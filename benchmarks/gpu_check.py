@@ -168,7 +168,7 @@ def main(arguments: list[str] | None = None) -> None:
     report(check="a worker", **worker(device))
     vars(options).update(workload="long", proposal="state", thoughts=8, prompt_tokens=300)
     vars(options).update(
-        precision="bf16" if on_gpu else "fp32", tree_tokens=None, cuda_graphs=False
+        precision="bf16" if on_gpu else "fp32", tree_tokens=None, cuda_graphs=False, eager=False
     )
     with tempfile.TemporaryDirectory() as folder:
         if options.model is None:

@@ -10,6 +10,7 @@ import random
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -20,7 +21,7 @@ from transformers import AutoModelForCausalLM
 from speed import workloads
 from torchrl_actprm.data import Context
 from torchrl_actprm.lm import LanguageModel, Span, memory, weights
-from torchrl_actprm.lm.engine import attention, fused, tree_engine
+from torchrl_actprm.lm.engine import attention, llama, pointwise, tree_engine
 from torchrl_actprm.lm.memory import GIB
 
 RUNTIME_GIB = 1.0  # For the CUDA context and the libraries' workspaces.
@@ -119,8 +120,24 @@ def cuda_kernels(shapes: set[Any]) -> Iterator[None]:
 
     with (
         patch.object(attention, "scaled_dot_product_attention", efficient),
-        patch.object(fused, "rms_norm", Norm.apply),
+        patch.object(pointwise, "rms_norm", Norm.apply),
+        patch.object(llama, "rms_norm", Norm.apply),
     ):
+        yield
+
+
+@contextmanager
+def as_if_compiled(meter: Meter) -> Iterator[None]:
+    """Count each part that would be compiled as one launch, which is the least that it takes."""
+
+    def once(part: Any, *arguments: Any) -> Any:
+        trace, meter.trace = meter.trace, None
+        output = part(*arguments)
+        meter.trace = trace if trace is None else [*trace, (torch.ops.aten.mul.Tensor, part)]
+        return output
+
+    parts = pointwise.Pointwise(*(partial(once, part) for part in pointwise.EAGER))
+    with patch.object(pointwise, "EAGER", parts):
         yield
 
 
@@ -155,7 +172,6 @@ def load(options: argparse.Namespace) -> tuple[LanguageModel, float]:
 
 
 @torch.no_grad()
-@fused.casting_once()
 def decode(
     lm: LanguageModel, meter: Meter, prompts: list[Any], steps: int, **how: Any
 ) -> list[Any]:
@@ -172,6 +188,10 @@ def decode(
     return traces
 
 
+def launches(trace: Any) -> int:
+    return sum(not (key[0].is_view or "_unsafe_view" in key[0].__name__) for key in trace)
+
+
 def measure(options: argparse.Namespace) -> dict[str, Any]:
     draw, meter, shapes = random.Random(0), Meter(), set[Any]()
 
@@ -186,6 +206,9 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
     with cuda_kernels(shapes), first_trees(options.trees) as trees, meter:
         moments = [torch.empty_like(p) for p in lm.trainable_parameters() * 3]  # With the weights.
         decode(lm, meter, at_once, 2, frozen=True, cache="hindsight")
+        with as_if_compiled(meter):
+            *_, adapted = decode(lm, meter, at_once, 2, frozen=False, cache="state")
+            *_, base = decode(lm, meter, at_once, 2, frozen=True, cache="hindsight")
         shapes.clear()
         traces = decode(lm, meter, at_once, options.steps, frozen=False, cache="state")[1:]
         lm.score([span for group in groups[: options.envs] for span in group])
@@ -203,7 +226,9 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         "tree_tokens": lm.tree_tokens,
         "trees_an_update": len(trees),
         "operations_a_token": len(traces[0]),
-        "of_which_are_not_views": sum(not key[0].is_view for key in traces[0]),
+        "launches_a_token": launches(traces[0]),
+        "when_compiled": launches(adapted),
+        "and_without_an_adapter": launches(base),
         "decoding_steps": len(traces),
         "distinct_decoding_graphs": len(set(traces)),
         "attention_shapes_in_sampling": sampling_shapes,

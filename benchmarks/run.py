@@ -44,6 +44,7 @@ def _arguments() -> argparse.Namespace:
     add("--episode", type=int, default=0, help="which of them, from 0")
     add("--envs", type=int, default=8, help="of agent")
     add("--tree-tokens", type=int, help="by default, the library's")
+    add("--eager", action="store_true", help="do not compile, as a short job would not")
     add("--cuda-graphs", action="store_true")
     add("--llama-server", action="store_true", help="also time it at drawing the thoughts")
     add("--llama-bits", type=int, choices=[16, 32], default=16)
@@ -117,7 +118,7 @@ def measure(options: argparse.Namespace) -> Result:
     if "usual" in runs:
         report["relative_difference"] = _differences(ours, runs["usual"], options.precision)
     if not acts:
-        report |= {key: ours[key] for key in ("turns", "longest_prompt")}
+        report |= {key: ours[key] for key in ("turns", "longest_prompt", "warming_up")}
         report["share_of_limit"] = {
             phase: ours[f"{phase}_flops"] / rate["flops_per_second"] / ours[phase]
             for phase in ("prefill", "training")
@@ -133,6 +134,8 @@ def _print(report: Result) -> None:
         if ratios := report.get(f"ratios_of_{name}"):
             print(f"{'  over ours':16}" + "".join(f"{ratios[c]:17.1f}x" for c in columns))
     print(f"Matrix rate: {report['matrix_rate']['flops_per_second'] / 1e9:,.0f} GFLOP/s")
+    if "warming_up" in report:
+        print(f"Compiling and warming up, not counted above: {report['warming_up']:.0f} s")
     for phase, share in report.get("share_of_limit", {}).items():
         print(f"Share of the limit, {phase}: {share:.0%}")
     for name, seconds in report.get("drawing_seconds", {}).items():

@@ -66,7 +66,7 @@ def test_imports_point_one_way():
     assert set(layers) == {path.stem for path in PACKAGE.glob("[a-z]*")} - {"py"}
     for place, layer in enumerate(layers):
         barred = set(layers[place + 1 :]) | ({"transformers", "peft"} if layer != "lm" else set())
-        barred |= {"torch", "torchrl", "tensordict"} if place < layers.index("lm") else set()
+        barred |= {"torch", "torchrl", "tensordict"} if place < layers.index("evidence") else set()
         barred |= {"lm"} if layer == "envs" else set()
         assert not imports(layer) & barred, layer
 
@@ -107,13 +107,14 @@ def run_small(model_folder, tmp_path, monkeypatch):
     def run(code):
         code = re.sub(r"HuggingFaceTB/[\w-]+", lambda _: model_folder, code)
         code = re.sub(r"\b(max_episodes)=\d+", r"\1=4", code)
-        code = re.sub(r"\b(updates|teacher_steps|eval_steps|env_episodes)=\d+", r"\1=2", code)
-        exec(code, names := {})
+        code = code.replace('("auto")', '("auto", updates=3)')
+        code = re.sub(r"from_pretrained\((['\"].*)\)", r"from_pretrained(\1, context=short)", code)
+        exec(code, names := {"short": Context(thought_tokens=8, action_tokens=8)})
         record, tested = Run(names["run"].folder).record, names["agent"].lm
         assert record["finished"]
-        assert [each["stage"] for each in record["stages"]] == ["relabel", "sft", "actprm"]
+        assert [each["stage"] for each in record["stages"]] == ["sft", "relabel", "sft", "actprm"]
         assert tested.folder.resolve() == names["run"].best.resolve()
-        assert tested.chat.context == Context(thought_tokens=28, action_tokens=8)
+        assert tested.chat.context == names["short"]
         assert names["test"].exhausted
 
     return run

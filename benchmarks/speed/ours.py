@@ -18,7 +18,7 @@ from torchrl_actprm.objectives import ActPRMLoss, BanditWeights
 _AGENT_LEVEL = "PutNextLocal"  # An untrained agent does not finish it early.
 
 
-def _load(options: Namespace) -> LanguageModel:
+def _load(options: Namespace) -> tuple[LanguageModel, Result]:
     lm = LanguageModel.from_pretrained(
         options.model,
         lora=common.lora(),
@@ -34,14 +34,17 @@ def _load(options: Namespace) -> LanguageModel:
     ends = [token for token in range(len(chat.tokenizer)) if chat.ends_thought([token])]
     endless = replace(usual, banned=(*usual.banned, *ends))
     chat.thought_sampling = lambda temperature: endless
-    lm([Span(tuple(range(31)), (0,))])[0].log_probs.sum().backward()
+    with timed(result := {}, "warming_up"):
+        if not options.eager:
+            lm.compile()
+        lm.score(spans := [Span(tuple(range(41)), (0,))])
+        lm(spans)[0].log_probs.sum().backward()
     lm.zero_grad()
-    return lm
+    return lm, result | {"loaded_gb": common.peak_gb(options)}
 
 
 def iteration(options: Namespace, _: None) -> Result:
-    lm = _load(options)
-    result = {"loaded_gb": common.peak_gb(options)}
+    lm, result = _load(options)
     real = options.workload == "real"
     episode = workloads.real_episode(options) if real else workloads.made_up_episode(options)
     sampler = ThoughtSampler(lm, num_thoughts=options.thoughts, proposal=options.proposal)
@@ -84,14 +87,14 @@ def iteration(options: Namespace, _: None) -> Result:
     prompt = max((step["prompt"] for step in result["steps"]), key=len)
     result["prefill_flops"] = limit.flops(lm.model, [(prompt, 1)], train=False)
     result["longest_prompt"], result["turns"] = len(prompt), turns
+    lm.score([Span((0,), (0,))])  # The new weights are packed once an update, not once a prompt.
     with timed(result, "prefill"):
         lm.score([Span(prompt, (0,))])
     return result
 
 
 def agent(options: Namespace, _: None) -> Result:
-    lm = _load(options)
-    result = {"loaded_gb": common.peak_gb(options)}
+    lm, result = _load(options)
     env = make_env(f"babyai:{_AGENT_LEVEL}", num_envs=options.envs, max_turns=options.turns)
     with timed(result, "acting"):
         collector = make_collector(env, Agent(lm), frames_per_batch=options.envs * options.turns)

@@ -11,7 +11,7 @@ import pytest
 import games
 from torchrl_actprm.data import read_logs
 from torchrl_actprm.modules import Critic
-from torchrl_actprm.trainers import Run
+from torchrl_actprm.trainers import Recipe, Run
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 GAME = ["cloning", "train", "distilled", "rl"]
@@ -99,3 +99,13 @@ def test_only_the_bootstrapped_run_counts_what_follows_a_truncation(
     figures = json.loads(benchmark("bootstrapping", line))
     assert figures["bootstrapped"]["late_value_target"] == pytest.approx(0.9 * 0.5)
     assert figures["terminated"]["late_value_target"] == 0
+
+
+def test_the_suite_stores_each_row_once_and_makes_its_table(benchmark, model_folder, monkeypatch):
+    preset = Recipe.from_preset
+    monkeypatch.setattr(Recipe, "from_preset", lambda name, seed: preset(name, updates=1))
+    line = f"support_bot --logs 4 --tests 2 --model {model_folder} --records rows.jsonl"
+    assert benchmark("suite", line) == (table := benchmark("suite", line))
+    (row,) = map(json.loads, Path("rows.jsonl").read_text().splitlines())
+    assert row["sft"] == row["train"] == 0  # A random model gets nothing right.
+    assert table.splitlines()[2].startswith("| `support_bot` | 4 | 1 | 0 | 0 |")

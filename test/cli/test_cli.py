@@ -72,7 +72,7 @@ def test_collect_train_relabel_and_eval(actprm, model_folder, actions):
 @pytest.mark.slow
 def test_flags_go_on_top_of_a_preset_and_zero_is_a_value(actprm, model_folder):
     actprm(f"collect {ENV} --episodes 3 --out logs.jsonl")
-    common = f"train logs.jsonl --mode bandit --updates 1 --max-turns 2 --held-out 0 {SMALL}"
+    common = f"train logs.jsonl --updates 1 --max-turns 2 --held-out 0 {SMALL}"
     actprm(
         f"{common} --model {model_folder} --out a --preset nobandit --gamma 0 --no-keep-thoughts"
     )
@@ -95,7 +95,7 @@ def test_rl_goes_on_from_a_run_as_that_run_acted(actprm, model_folder):
     small = "--turns-per-update 4 --num-envs 2 --max-turns 2 --eval-episodes 2 --updates 2"
     acting = "--no-think --decoding free --action-tokens 3 --actions tools"
     out = actprm(f"rl {ENV} --model {model_folder} --out a {small} {acting}")
-    assert "Validation success: 0% at update 0, 0% at update 2" in out
+    assert re.search(r"0 of 2 validation episodes were won: 0% .* Before training: 0%", out)
     result = json.loads(actprm(f"eval {ENV} --from a --episodes 1 --max-turns 1 --json"))
     assert (result["think"], result["decoding"], result["actions"]) == (False, "free", "tools")
 

@@ -154,7 +154,7 @@ def test_workers_divide_the_memory_with_the_learner(machine):
     machine(10**7)
     lm = LanguageModel(tiny.model("llama"), tiny.tokenizer(), lora=0)
     size = 4 * lm.model.num_parameters()
-    with workers.copies(None, lm, 2, lockstep=True) as factories:
+    with workers.worker_factories(None, lm, 2, lockstep=True) as factories:
         copy = factories["policy_factory"]()
     assert lm.memory.cache_tokens == cache_tokens(lm, (10**7 - 6 * size) / 3)
     assert copy.memory.cache_tokens <= lm.memory.cache_tokens

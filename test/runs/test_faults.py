@@ -141,7 +141,7 @@ def test_running_out_of_memory_names_what_to_lower(actprm, model_folder, monkeyp
         return silu(*arguments, **options)
 
     silu = torch.nn.functional.silu
-    monkeypatch.setattr(torch.nn.functional, "silu", greedy)
+    monkeypatch.setattr("torchrl_actprm.lm.engine.pointwise.silu", greedy)
     small = "--updates 3 --save-every 1 --turns-per-update 2 --num-envs 2 --eval-episodes 1"
     small += " --max-turns 2"
     said = actprm(

@@ -92,6 +92,13 @@ def test_the_rate_is_where_a_first_step_has_most_of_its_gain(distance, wanted):
     assert weight.item() == 0
 
 
+def test_rounding_that_hides_the_gain_of_a_small_step_does_not_end_the_search():
+    weight, losses = torch.ones(1, requires_grad=True), iter([90, 90.2, 89, 85, 70, 95])
+    weight.sum().backward()
+    found = find_learning_rate([weight], lambda: next(losses), 1e-4)
+    assert found == pytest.approx(3e-4 + (12 - 5) / (20 - 5) * 6e-4)  # Where the gain is 12 of 20.
+
+
 def test_an_interrupted_search_leaves_the_weights_as_they_were():
     weight, losses = torch.ones(2, requires_grad=True), iter([2.0, 1.0])
     weight.sum().backward()
@@ -135,10 +142,19 @@ def test_noise_is_no_gain_but_small_gains_add_up():
 
 def test_only_a_model_that_knows_the_logs_by_heart_stops_at_its_first_stall():
     assert stalls([0.5, 0.7, 0.7], loss=0.1) == [0, 0, "learned"]
-    assert stalls([1.0], loss=0.1) == ["learned"]
+    assert stalls([1.0, 1.0], loss=0.1) == [0, "learned"]
     assert stalls([1.0, 1.0], loss=0.13) == [0, 1]
     assert stalls([0.5, 0.5], loss=0.29) == [0, "learned"]
     assert stalls([0.6, 0.6], loss=0.29) == [0, 1]
+
+
+@pytest.mark.parametrize(("loss", "halvings"), [(0.1, 2), (0.2, 0)])
+def test_the_rate_drops_once_when_the_logs_are_known_by_heart(loss, halvings):
+    state = TrainerState()
+    for accuracy in (0.8, 0.9, 1.0):
+        state.losses.append(loss)
+        state.record_validation({"accuracy": accuracy, "steps": 100}, patience=10, min_loss=0.6)
+    assert (state.halvings, state.learned) == (halvings, False)
 
 
 @pytest.mark.parametrize(("name", "counted"), [("accuracy", "steps"), ("success_rate", "episodes")])

@@ -92,9 +92,9 @@ def test_what_ends_a_stage(tmp_path, monkeypatch, until, updates, ended_by):
     curve = iter([0.1, 0.2, 0.3, 0.4, 0.4, *[0.1] * 9])
     monkeypatch.setattr(
         "torchrl_actprm.trainers.stages.sft.score_actions",
-        lambda *_, **__: MetricsAndSamples({"likelihood_logged": next(curve)}),
+        lambda *_, **__: MetricsAndSamples({"likelihood_logged": next(curve), "steps": 100}),
     )
-    stages = [SFTSettings(updates=9, **until), SFTSettings()]
+    stages = [SFTSettings(updates=9, think=False, **until), SFTSettings(think=False)]
     record = small_runs.train(Recipe(stages, updates=10, eval_every=1, **SMALL), tmp_path).record
     assert (record["stages"][0]["updates"], record["stages"][0]["ended_by"]) == (updates, ended_by)
     assert record["updates"] == 10

@@ -45,7 +45,7 @@ def test_rl_learns_to_pull_the_right_lever(model_folder, tmp_path, changes):
     run = train_rl(lm, toy.maker(toy.Lever), tmp_path, settings=settings)
     success = curve(run, "validation/success_rate")
     assert success[0] < 0.7 < 0.9 < success[-1]
-    assert run.settings() == settings
+    assert run.settings() == settings.replace(schedule="linear")
     assert curve(run, "train/episodes") == [16] * 10
     assert (max(curve(run, "train/policy_lag_max")) > 0) == ("asynchronous" in changes)
     if settings.estimator.value == "vtrace":

@@ -228,7 +228,7 @@ def test_patience_stops_a_run_whose_validations_gain_nothing(lm, tmp_path, setti
     figures = iter([0.1, 0.3, 0.2, 0.4, 0.4, 0.1, 0.9])
     monkeypatch.setattr(
         "torchrl_actprm.trainers.stages.actprm.score_thoughts",
-        lambda *_, **__: MetricsAndSamples({"likelihood_state": next(figures)}),
+        lambda *_, **__: MetricsAndSamples({"likelihood_state": next(figures), "steps": 100}),
     )
     patient = settings.replace(updates=9, eval_every=1, patience=2, proposal="state")
     record = train_actprm(lm, LOGS, tmp_path / "a", settings=patient).record

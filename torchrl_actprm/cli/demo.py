@@ -87,12 +87,19 @@ def demo(
     print_summary(run := trainers.run_recipe(lm, logs, out, recipe=recipe, progress=True))
     write_logs(logs, out / "logs.jsonl")
 
-    tests, setup = episodes or chosen.tests, {"split": "test", "max_turns": chosen.max_turns}
+    tests = episodes or chosen.tests
     print(f"\nOf {tests} unseen tasks:")
     for name in filter(run.record.__contains__, _AGENTS):
         lm = options.load_model(out / name, loading)
         agent = Agent(lm, think=name == "thinking", temperature=EVAL_TEMPERATURE, seed=seed)
-        env = unseen_tasks_env(chosen.env, run.trained_on, episodes=tests, rows=32, **setup)
+        env = unseen_tasks_env(
+            chosen.env,
+            run.trained_on,
+            episodes=tests,
+            rows=32,
+            split="test",
+            max_turns=chosen.max_turns,
+        )
         result = trainers.evaluate(env, agent, progress=True)
         true = result.thought_true
         thoughts = "" if true is None else f", and {true:.0%} of its thoughts were true"

@@ -250,7 +250,7 @@ class LoadedModel(nn.Module):
         if self._base_engine is not None:
             self._base_engine.forget()
 
-    def compile(self) -> None:  # type: ignore[override]
+    def compile(self) -> None:
         """From now on, run a model of the Llama family with ``torch.compile``. Others stay as is.
 
         A run calls this itself where it :meth:`pays_to_compile`. Only rounding changes.

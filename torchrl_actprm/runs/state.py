@@ -18,6 +18,7 @@ _STORED = (
     *("highest", "stale", "halvings", "reached", "labels", "labelled_steps", "label_tokens"),
     *("losses", "learned", "skipped", "compiled"),
 )
+_SETTLING = 2  # Halvings of the learning rate.
 _LEAST_FAILING = 0.2  # Or a model that is nearly always right would never count as done.
 
 
@@ -68,7 +69,8 @@ class TrainerState:
 
         But once the model knows its logs by heart, a higher likelihood only shows that it grows
         surer of itself, so a gain must be in the main criterion. It knows them by heart when the
-        training loss is below ``min_loss`` times the share of validation that still fails.
+        training loss is below ``min_loss`` times the share of validation that still fails. A gain
+        at that point earns another round, at a rate at which the weights can settle.
         """
         criteria, gains = ranking(metrics), []
         self.highest = self.highest or [-math.inf] * len(criteria)
@@ -81,7 +83,7 @@ class TrainerState:
             self.halvings += 1
         failing = max(_LEAST_FAILING, failing_share(metrics))
         if min_loss is not None and self.losses and fmean(self.losses) < min_loss * failing:
-            self.learned = failing_share(metrics) == 0 or not any(gains[:1])
+            self.learned, self.halvings = not any(gains[:1]), max(self.halvings, _SETTLING)
         self.losses = []
 
 

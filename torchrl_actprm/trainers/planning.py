@@ -46,14 +46,15 @@ def with_defaults(recipe: Recipe, lm: LanguageModel, logs: LogSplits | None) -> 
     is_limited = recipe.limit.updates or recipe.limit.token_limit
     for stage in recipe.stages:
         labelled |= isinstance(stage, RelabelSettings)
+        if is_limited and isinstance(stage, TrainingSettings):
+            left = sum(isinstance(each, TrainingSettings) for each in recipe.stages[len(stages) :])
+            if not _has_end(stage) and stage.until.share == 1:
+                stage = stage.replace(share=1 / left)  # Or later stages would get nothing.
         if isinstance(stage, SFTSettings) and logs is not None:
             stage = _for_cloning(stage, logs, labelled)
         if isinstance(stage, TrainingSettings):
             stage = _filled(stage, **_usual(stage, lm))
-            left = sum(isinstance(each, TrainingSettings) for each in recipe.stages[len(stages) :])
-            if is_limited and not _has_end(stage) and stage.until.share == 1:
-                stage = stage.replace(share=1 / left)  # Or later stages would get nothing.
-            elif not is_limited and not _has_end(stage):
+            if not is_limited and not _has_end(stage):
                 stage = stage.replace(**_default_end(stage, logs, labelled))
         stages.append(stage)
     return recipe.with_stages(stages)

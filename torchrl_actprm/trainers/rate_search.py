@@ -12,6 +12,7 @@ from torch import Tensor
 
 _TRIED = (1 / 3, 1, 3, 9, 27, 81)  # Multiples of the usual rate.
 _SHARE, _LARGEST = 0.6, 10
+_ROUNDING = 0.02  # Of the loss. In bf16 a small step can seem to lose this much.
 
 
 @torch.no_grad()
@@ -33,10 +34,11 @@ def find_learning_rate(
         for rate in (usual * factor for factor in _TRIED):
             for parameter, gradient, was in moved:
                 parameter.copy_(was - rate * gradient.sign())
-            if not (gain := start - loss()) > gains[-1]:
+            if (gain := start - loss()) > gains[-1]:
+                rates.append(rate)
+                gains.append(gain)
+            elif not gain > gains[-1] - _ROUNDING * abs(start):
                 break
-            rates.append(rate)
-            gains.append(gain)
     finally:
         for parameter, _, was in moved:
             parameter.copy_(was)

@@ -32,7 +32,8 @@ _REMEMBERED = 256
 _CHARS_A_TOKEN = 6  # More than most text has.
 _SEAM_TOKENS = 64  # More than cutting a text in two can add.
 
-_Key, _Value = TypeVar("_Key"), TypeVar("_Value")
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 
 
 def _remember(recent: dict[_Key, _Value], key: _Key, value: _Value) -> _Value:

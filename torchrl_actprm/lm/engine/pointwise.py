@@ -52,7 +52,7 @@ EAGER = Pointwise(add_and_norm, rotate, gate)
 
 @cache
 def compiled() -> Pointwise:
-    return Pointwise(*(torch.compile(part, dynamic=True) for part in EAGER))
+    return Pointwise._make(torch.compile(part, dynamic=True) for part in EAGER)
 
 
 @cache
