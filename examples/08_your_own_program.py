@@ -36,6 +36,16 @@ PROBLEMS = {
         "Can you fix my {}?",
     ],
 }
+# Each agent's worked examples.
+ROUTED = {
+    "Order 31. I want my money back. Room 70.": "billing",
+    "Where is my package? Room 12. Order 58.": "shipping",
+    "Room 45. Order 26. The screen is cracked.": "repairs",
+    "It makes a strange noise. Order 84. Room 19.": "repairs",
+    "Order 67. Room 93. It is still in transit.": "shipping",
+    "Room 52. Why did you bill me again? Order 40.": "billing",
+}
+FOUND = {"Room 45. Order 26. The screen is cracked.": "26"}
 
 
 def make_ticket(seed):
@@ -46,18 +56,22 @@ def make_ticket(seed):
     return " ".join(rng.sample([problem, f"Order {order}.", f"Room {room}."], 3)), team, str(order)
 
 
-def ask(client, system, user):
-    messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
+def ask(client, system, examples, ticket):
+    messages = [{"role": "system", "content": system}]
+    for question, answer in examples.items():
+        messages.append({"role": "user", "content": question})
+        messages.append({"role": "assistant", "content": answer})
+    messages.append({"role": "user", "content": ticket})
     reply = client.chat.completions.create(model="desk", messages=messages)
     return reply.choices[0].message.content.strip().lower()
 
 
 def help_desk(client, seed):
     ticket, team, order = make_ticket(seed)
-    routed = ask(client, "You route tickets.", f"{ticket}\nOne word: billing, shipping or repairs?")
-    chosen = next((name for name in PROBLEMS if name in routed), "support")
-    found = ask(client, f"You work in {chosen}.", f"{ticket}\nWhich order? Give only the number.")
-    right = [chosen == team, "".join(filter(str.isdigit, found)) == order]
+    routed = ask(client, "Name the ticket's team: billing, shipping or repairs.", ROUTED, ticket)
+    chosen = routed if routed in PROBLEMS else "support"
+    found = ask(client, f"You work in {chosen}. Give the ticket's order number.", FOUND, ticket)
+    right = [routed == team, found == order]
     return {"reward": sum(right) / 2, "success": all(right)}
 
 
