@@ -189,6 +189,8 @@ def present_model(body, number):
 )
 def test_a_real_program_is_recorded_and_trained(actprm, model_folder, monkeypatch, library, steps):
     pytest.importorskip(library)
+    if library == "langgraph":
+        pytest.importorskip("langchain_openai")
     monkeypatch.setenv("OPENAI_API_KEY", SECRET)
     for name in [name for name in os.environ if name.startswith(("LANGSMITH", "LANGCHAIN"))]:
         monkeypatch.delenv(name)  # LangGraph then sends no traces.
@@ -239,3 +241,24 @@ def test_the_example_gives_the_same_episodes_as_a_file_and_as_a_function(lm, mon
     file, function = (evaluate(ProgramEnv(name, max_episodes=1), Agent(lm)) for name in names)
     assert len(file.logs) == 2
     assert file.logs == function.logs
+
+
+@pytest.mark.slow
+def test_the_examples_journey_from_logs_to_an_export(actprm, model_folder):
+    desk = "program:08_your_own_program:help_desk"
+    with server.serving(lambda *_: server.completion("repairs")) as present:
+        served = f"--endpoint {present.url} --endpoint-model big --no-cache"
+        said = actprm(f"collect {desk} {served} --episodes 4 --all-episodes --out logs.jsonl")
+    assert "Wrote 4 episodes, as 8 conversations" in said
+    # The worked examples in each prompt are context, and not steps to learn from.
+    assert [len(log.step_indices) for log in read_logs("logs.jsonl")] == [1] * 8
+
+    small = "--updates 1 --thought-tokens 2 --action-tokens 4 --max-tokens 2048 --no-keep-thoughts"
+    steps = "--num-thoughts 2 --steps-per-update 2 --eval-steps 2 --all-episodes"
+    actprm(f"train logs.jsonl --model {model_folder} --out start {small} {steps}")
+    turns = "--updates 1 --num-envs 2 --turns-per-update 4 --eval-episodes 1"
+    actprm(f"rl {desk} --from start --out run {turns}")
+    assert [count for _, count in Run("run").metrics()["train/episodes"]] == [2]
+    actprm("export run --out agent")
+    played = json.loads(actprm(f"eval {desk} --model agent --episodes 1 --json"))
+    assert (played["faults"], played["mean_turns"]) == (0, 2)
