@@ -53,13 +53,13 @@ def start_time(program: Path, episodes: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--turns", type=int, default=48)
+    parser.add_argument("--steps", type=int, default=6, help="Timed turns of each episode slot.")
     options = parser.parse_args()
     torch.set_num_threads(1)
     sys.path.append(str(EXAMPLE.parent))
-    lm = LanguageModel.from_pretrained(options.model, context=Context(action_tokens=12))
-    for rows in (1, 8):
-        policy, world = turn_times(Agent(lm, think=False), rows, options.turns // rows)
+    lm = LanguageModel.from_pretrained(options.model, context=Context(action_tokens=4))
+    for rows in (1, 32):
+        policy, world = turn_times(Agent(lm, think=False), rows, options.steps)
         times = f"policy {policy * 1e3:.0f} ms a turn, env {world * 1e3:.1f} ms"
         print(f"{rows} at once: {times} ({world / policy:.1%})")
     print(f"Starting the example as a process: {start_time(EXAMPLE, 5):.2f} s")
