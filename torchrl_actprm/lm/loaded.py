@@ -111,6 +111,8 @@ class LoadedModel(nn.Module):
         self.model: Any = model
         self.eval()
         self.forget()
+        if isinstance(self._engine, TreeEngine):
+            self._engine.decoder()  # It joins weights, which is best done before memory is in use.
         self._trainable = [p for p in model.parameters() if p.requires_grad]
         self._version, self._checksums = 0, weights.checksums(self._trainable)
         self.memory.weights = _bytes(self.parameters())
