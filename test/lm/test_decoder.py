@@ -12,7 +12,7 @@ import tiny
 from oracles import check_packed, check_swept, expected, weighted
 from torchrl_actprm import ActPRMWarning
 from torchrl_actprm.lm import LanguageModel, Span, loaded
-from torchrl_actprm.lm.engine import attention, cpu, llama, pointwise, segments
+from torchrl_actprm.lm.engine import attention, cpu, llama, pointwise, segments, support
 from torchrl_actprm.lm.engine.decoder import StockDecoder
 
 TRUNK = tuple(range(3, 43))
@@ -87,6 +87,14 @@ def test_a_model_that_fails_the_trial_or_gains_a_hook_runs_its_own_modules():
         assert isinstance(lm._engine.decoder(), StockDecoder)
         check(lm)
         assert not any("forward" in vars(module) for module in lm.modules())
+
+
+@pytest.mark.parametrize("trainable", [True, False])
+def test_rounding_in_bf16_does_not_fail_the_trial(trainable, monkeypatch):
+    monkeypatch.setattr(support, "_HALF_TOLERANCE", -1)  # SmolLM2's is over the real limit.
+    lm = load(model("qwen3").bfloat16().requires_grad_(trainable))
+    assert isinstance(lm._engine.decoder(), llama.LlamaDecoder)
+    assert {p.dtype for p in lm.parameters() if not p.requires_grad} == {torch.bfloat16}
 
 
 def test_joined_weights_take_no_more_memory_and_are_saved_as_they_were(tmp_path):

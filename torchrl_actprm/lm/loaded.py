@@ -19,8 +19,9 @@ from torchrl_actprm._files import PathLike, write_folder
 from torchrl_actprm.data.context import Context
 from torchrl_actprm.lm import adapters, bases, folders, memory, weights
 from torchrl_actprm.lm.engine.base import Engine
+from torchrl_actprm.lm.engine.llama import is_llama_like
 from torchrl_actprm.lm.engine.plain import PlainEngine
-from torchrl_actprm.lm.engine.support import enable_tree, fits_own_decoder, keep_soft_cap
+from torchrl_actprm.lm.engine.support import enable_tree, keep_soft_cap
 from torchrl_actprm.lm.engine.tree_engine import TreeEngine
 from torchrl_actprm.lm.spans import TokenCount
 
@@ -79,8 +80,10 @@ class LoadedModel(nn.Module):
         self.memory = memory.MemoryBudget(costs, model.device, _bytes(model.parameters()))
 
         keep_soft_cap(model)
-        self.shares_prefixes = share_prefixes and engine is None and self._enable_tree(model)
-        own = self.shares_prefixes and fits_own_decoder(model)
+        shares = share_prefixes and engine is None
+        own = shares and is_llama_like(model)
+        own = own and enable_tree(model.eval(), self.chat.max_tokens, own_decoder=True) is None
+        self.shares_prefixes = own or (shares and self._enable_tree(model))
         on_tree = partial(TreeEngine, memory=self.memory, cuda_graphs=cuda_graphs, own_decoder=own)
         self._new_engine = engine or (on_tree if self.shares_prefixes else PlainEngine)
         self._engine: Engine = self._new_engine(model)

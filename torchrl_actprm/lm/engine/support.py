@@ -12,7 +12,6 @@ from torchrl_actprm.lm.engine.attention import (
     UnsupportedAttentionError,
 )
 from torchrl_actprm.lm.engine.base import Engine
-from torchrl_actprm.lm.engine.llama import is_llama_like
 from torchrl_actprm.lm.engine.plain import PlainEngine, rope_switch
 from torchrl_actprm.lm.engine.recurrent import LAYER_TYPES, recurrent_layers
 from torchrl_actprm.lm.engine.tree_engine import TreeEngine
@@ -58,10 +57,12 @@ def _use_attention(model: PreTrainedModel, name: str) -> None:
 
 
 @torch.no_grad()
-def _trial_obstacle(model: PreTrainedModel, *, own_decoder: bool = False) -> str | None:
+def _trial_obstacle(model: PreTrainedModel, own_decoder: bool) -> str | None:
     if model.device.type == "meta":  # It has shapes, but no numbers to compare.
         return None
     tree = TreeEngine(model, own_decoder=own_decoder)
+    decoder = tree.decoder()  # Made once, since it cannot join weights while they are widened.
+    tree.decoder = lambda **_: decoder  # type: ignore[method-assign]
     spans = [Span((1, 2, 3), (4, 5, 6)), Span((1, 2, 3), (6, 4, 5)), Span((3, 1), (2, 2))]
 
     def logits(engine: Engine) -> torch.Tensor:
@@ -81,9 +82,8 @@ def _trial_obstacle(model: PreTrainedModel, *, own_decoder: bool = False) -> str
     if model.dtype in _HALF:
         if error_share <= _HALF_TOLERANCE:
             return None
-        if not own_decoder:  # It could not join weights that are being widened.
-            with _InFloat32():  # Rounding alone can be that large. In fp32, only a wrong tree is.
-                error_share = relative_error()
+        with _InFloat32():  # Rounding alone can be that large. In fp32, only a wrong tree is.
+            error_share = relative_error()
     return None if error_share <= _TOLERANCE else f"a trial was off by {error_share:.2%}"
 
 
@@ -94,19 +94,19 @@ def keep_soft_cap(model: PreTrainedModel) -> None:
         _use_attention(model, "eager")
 
 
-def enable_tree(model: PreTrainedModel, max_tokens: int) -> str | None:
-    """Switch ``model`` to tree attention, or leave it as it was and return the reason."""
+def enable_tree(
+    model: PreTrainedModel, max_tokens: int, *, own_decoder: bool = False
+) -> str | None:
+    """Switch ``model`` to tree attention, or leave it as it was and return the reason.
+
+    With ``own_decoder``, it is our decoder of the Llama family that must pass the trial.
+    """
     if (obstacle := _config_obstacle(model, max_tokens)) is not None:
         return obstacle
     config = model.config.get_text_config()
     own, caps = config._attn_implementation, getattr(config, "attn_logit_softcapping", None)
     eager = caps or not model._supports_sdpa
     _use_attention(model, EAGER_IMPLEMENTATION if eager else IMPLEMENTATION)
-    if (obstacle := _trial_obstacle(model)) is not None:
+    if (obstacle := _trial_obstacle(model, own_decoder)) is not None:
         _use_attention(model, own)
     return obstacle
-
-
-def fits_own_decoder(model: PreTrainedModel) -> bool:
-    """Whether our decoder of the Llama family gives this model's logits."""
-    return is_llama_like(model) and _trial_obstacle(model, own_decoder=True) is None
