@@ -97,16 +97,20 @@ def _linearised(
     rows: Tensor,
     targets: Tensor,
     *,
-    score: Callable[..., Tensor],
+    head: Head,
+    sampling: Sampling,
     allowed: Sequence[Tokens],
 ) -> Tensor:
     """Log-probs through a frozen head, whose graph holds their slopes in place of the logits."""
-    leaf = features.detach().requires_grad_()
+    logits = head(leaf := features.detach().requires_grad_())
     own_targets = targets.new_empty(len(leaf)).index_put_((rows,), targets)  # One a row, here.
-    own_rows = torch.arange(len(leaf), device=rows.device)
-    scores = score(leaf, None, own_rows, own_targets, allowed=allowed)
-    (slopes,) = torch.autograd.grad(scores.sum(), leaf)
-    return (scores.detach() + ((features - leaf.detach()) * slopes).sum(-1, keepdim=True))[rows]
+    own = torch.arange(len(leaf), device=rows.device), own_targets
+    log_probs = log_distribution(logits.detach(), sampling, allowed)
+    scores, errors = log_probs[own], log_probs.exp_()
+    errors[own] -= 1
+    (slopes,) = torch.autograd.grad(logits, leaf, errors.to(logits.dtype))
+    slopes /= -(sampling.temperature or math.inf)
+    return (scores + ((features - leaf.detach()) * slopes).sum(-1))[rows, None]
 
 
 def score_spans(
@@ -149,7 +153,7 @@ def score_spans(
         distinct = members[first]
         score = partial(_chunk_scores, heads=heads, sampling=sampling, entropy=entropy)
         if linear:
-            score = partial(_linearised, score=score)
+            score = partial(_linearised, head=heads[0], sampling=sampling)
         elif features.requires_grad and len(distinct) * vocab_size > _LOGITS_KEPT:
             score = partial(checkpoint, score, use_reentrant=False)
         for start in range(0, len(distinct), size):
