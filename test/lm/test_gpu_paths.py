@@ -2,6 +2,8 @@
 
 import gc
 import platform
+import subprocess
+import sys
 from weakref import WeakSet
 
 import pytest
@@ -114,6 +116,13 @@ def test_little_memory_splits_updates_and_caches_and_changes_no_result(monkeypat
     )
     check_swept(lm, [[Span(prompt, (1, 2))] for prompt in prompts])
     assert 0 < max(held) <= 37
+
+
+@pytest.mark.slow
+def test_every_stage_runs_and_resumes_on_a_device_that_refuses_the_cpus_tensors(tmp_path):
+    command = [sys.executable, tiny.ROOT / "test/on_pretend_device.py", tmp_path]
+    ran = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert ran.stdout.endswith("All agreed.\n"), ran.stderr
 
 
 @pytest.fixture
