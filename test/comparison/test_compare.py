@@ -177,7 +177,7 @@ def test_it_goes_on_after_interruptions_to_the_same_results(model_folder, tmp_pa
     assert "resumes" not in Run(out / "actprm/seed-0").record
 
     for changed, cause in [
-        ({"settings": SETTINGS.replace(eval_every=1)}, "eval_every was 25"),
+        ({"settings": SETTINGS.replace(eval_every=1)}, "eval_every was None"),
         ({"logs": LOGS[1:]}, "the data differ"),
         ({"learning_rates": (0.1,)}, "learning_rates"),
         ({"resume": False}, "exists already"),

@@ -204,7 +204,7 @@ def test_a_step_that_cannot_fit_is_named_first_and_can_be_skipped(actprm, model_
     model = f"logs --model {model_folder}"
     lines = [
         f"relabel {model} {SMALL} --num-thoughts 1 --out out",
-        f"train {model} {SHORT} --num-thoughts 2 --updates 1 --out run",
+        f"train {model} {SHORT} --mode bandit --num-thoughts 2 --updates 1 --out run",
     ]
     for line in (f"inspect {model}", *lines):
         assert f"episode 'z', whose message {len(episode.messages)} " in actprm(line, status=2)

@@ -230,7 +230,7 @@ def clock(monkeypatch):
     now = [0.0]
 
     def taking_a_second(work):
-        return lambda *given: now.append(now[-1] + 1) or work(*given)
+        return lambda *given, **named: now.append(now[-1] + 1) or work(*given, **named)
 
     monkeypatch.setattr(driver.time, "monotonic", lambda: now[-1])
     monkeypatch.setattr(Relabeller, "_step", taking_a_second(Relabeller._step))
@@ -304,10 +304,10 @@ def test_the_plateau_schedule_halves_the_rate_and_then_stops(tmp_path, rates, mo
     curve = iter([0.1, 0.2, 0.2, 0.1, 0.3, 0.3, 0.3, 0.3, 0.3])
     monkeypatch.setattr(
         "torchrl_actprm.trainers.stages.sft.score_actions",
-        lambda *_, **__: MetricsAndSamples({"likelihood_logged": next(curve)}),
+        lambda *_, **__: MetricsAndSamples({"likelihood_logged": next(curve), "steps": 100}),
     )
     record = small_runs.train(
-        "sft", tmp_path, schedule="plateau", updates=None, eval_every=1
+        "sft", tmp_path, think=False, schedule="plateau", updates=None, eval_every=1
     ).record
     assert rates == pytest.approx([0.02] * 3 + [0.01] * 3 + [0.005] * 2)
     assert (record["updates"], record["stopped_early"]) == (8, True)

@@ -23,7 +23,7 @@ _FIRST_PHASE_PATIENCE = 2
 
 
 def _stage(kind: str, old: Record, **changes: Any) -> Any:
-    return STAGES[kind].from_some(old | changes)
+    return STAGES[kind].from_some({"schedule": "linear"} | old | changes)  # Some had no choice.
 
 
 def _labels_first(record: Record) -> bool:
