@@ -162,6 +162,7 @@ def test_thinking_must_win_by_more_than_a_standard_error(name, counted):
     def agent(share, thinks):
         return {name: share, counted: 25, "thinks": thinks, "picked_by": name}
 
+    assert [can_be_beaten(agent(right / 25, False)) for right in (23, 24)] == [True, False]
     bar = 0.8 + math.sqrt(0.8 * 0.2 / 25)
     assert not takes_place_of(agent(bar - 0.01, True), agent(0.8, False), offline=True)
     assert takes_place_of(agent(bar + 0.01, True), agent(0.8, False), offline=True)

@@ -66,7 +66,10 @@ def can_be_beaten(best: Figures) -> bool:
     """Whether any agent that thinks could take the place of this one."""
     if best["picked_by"] not in _COUNTED_BY:
         return True
-    return (best[best["picked_by"]] if best.get("thinks") else _bar_for_thinking(best)) < 1
+    if best.get("thinks"):
+        return best[best["picked_by"]] < 1
+    misses = round((1 - best[best["picked_by"]]) * best.get(_COUNTED_BY[best["picked_by"]], 0))
+    return misses != 1 and _bar_for_thinking(best) < 1  # To mend a single miss would show nothing.
 
 
 def takes_place_of(new: Figures, best: Figures | None, *, offline: bool) -> bool:
