@@ -103,6 +103,11 @@ def naming_failures(path: PathLike) -> Iterator[None]:
         raise
 
 
+def cache_folder() -> Path:
+    """Where the package keeps its files between runs. It need not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torchrl_actprm")
+
+
 def private_folder(path: PathLike) -> None:
     """Make a folder that only its owner can enter, or close an existing one to everyone else."""
     folder = Path(path)

@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchrl_actprm._files import write_versioned
+from torchrl_actprm._files import cache_folder, write_versioned
 from torchrl_actprm.data.files import read_versioned
 
 if TYPE_CHECKING:
@@ -41,8 +40,7 @@ class AnswerCache:
     def _file(self, request: Sequence[object]) -> Path:
         key = json.dumps([self._client.url, self._client.model, *request], sort_keys=True)
         name = hashlib.sha256(key.encode()).hexdigest()
-        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        return Path(home, "torchrl_actprm", "answers", name[:2], f"{name}.json")
+        return cache_folder() / "answers" / name[:2] / f"{name}.json"
 
     def read(self, request: Sequence[object]) -> list[Answer]:
         """The stored answers, unless the server now lists another model under the same name."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, SupportsFloat
 
 from torchrl_actprm._errors import ActPRMError
-from torchrl_actprm._files import PathLike, private_folder, write_whole
+from torchrl_actprm._files import PathLike, cache_folder, private_folder, write_whole
 from torchrl_actprm._imports import import_callable
 from torchrl_actprm.data.conversation import Conversation
 from torchrl_actprm.data.reply import Reply
@@ -77,8 +77,7 @@ def _fault(cause: str, stderr: str) -> WorldError:
     """An error that names the private file in which the program's stderr is kept."""
     if not (stderr := without_secret(stderr).strip()):
         return WorldError(without_secret(cause))
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    private_folder(folder := Path(home, "torchrl_actprm", "stderr"))
+    private_folder(folder := cache_folder() / "stderr")
     name = hashlib.sha256(stderr.encode(errors="replace")).hexdigest()[:16]  # One file an error.
     with write_whole(path := folder / f"{name}.txt") as file:
         file.write(stderr + "\n")

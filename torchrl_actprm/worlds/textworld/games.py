@@ -1,13 +1,12 @@
 """TextWorld's challenges, generated from a seed and cached on disk."""
 
 import json
-import os
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from torchrl_actprm._errors import ActPRMError, check_range
-from torchrl_actprm._files import locked, write_folder
+from torchrl_actprm._files import cache_folder, locked, write_folder
 
 CHALLENGES: dict[str, dict[str, Any]] = {
     "coin_collector": {"level": 5},
@@ -41,9 +40,8 @@ class Challenge:
             check_range("take", chosen["take"], 0, chosen["recipe"])
             if chosen["go"] not in (1, 6, 9, 12):
                 raise ActPRMError(f"go must be 1, 6, 9 or 12 rooms, not {chosen['go']}")
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torchrl_actprm")
         label = "-".join([name, *(f"{key}{int(value)}" for key, value in chosen.items())])
-        self._folder = cache / f"textworld-{version('textworld')}" / label
+        self._folder = cache_folder() / f"textworld-{version('textworld')}" / label
 
     def game(self, seed: int) -> Path:
         """The game's file. One process makes it, and any others wait."""
