@@ -13,7 +13,7 @@ import tiny
 from torchrl_actprm import ActPRMError
 from torchrl_actprm.data import Conversation, Episode, Message, Thought
 from torchrl_actprm.envs import LogReplayEnv, get_objects
-from torchrl_actprm.lm import Features, LanguageModel
+from torchrl_actprm.lm import Features, LanguageModel, Learner
 from torchrl_actprm.lm.engine import support
 from torchrl_actprm.modules import (
     ActionLikelihood,
@@ -194,14 +194,8 @@ def test_the_example_of_a_users_own_parts(model_folder, tmp_path, monkeypatch, c
     assert "100% of the kept thoughts are true" in capsys.readouterr().out
 
 
-class StockEngine:
-    """A user's own engine: one stock forward pass a sequence, and no cache."""
-
-    def __init__(self, model):
-        self.model = model
-
-    def head(self, features):
-        return self.model.get_output_embeddings()(features)
+class StockLearner(Learner):
+    """A user's own learner: one stock forward pass a sequence, and no cache."""
 
     def _hidden(self, inputs):
         return self.model(torch.tensor([inputs]), output_hidden_states=True).hidden_states[-1][0]
@@ -212,27 +206,15 @@ class StockEngine:
         tokens.computed += 1000
         return Features(torch.cat(parts), torch.cat(parts), [each.tolist() for each in rows])
 
-    def cached(self, spans, tokens, cache):
-        return self.packed(spans, tokens, 0)
 
-    def decode(self, prompts, tokens, cache):
-        live = dict(enumerate(prompts))
-        while True:
-            chosen = yield self.head(torch.stack([self._hidden(s)[-1] for s in live.values()]))
-            live = {index: (*live[index], token) for index, token in chosen.items()}
-
-    def forget(self, keep=None):
-        pass
-
-
-def test_a_users_own_engine_samples_scores_and_trains_as_ours_does(lm):
+def test_a_users_own_learner_scores_and_trains_as_ours_does(lm):
     def update(model):
         batch = step(tiny.policy(model), BanditWeights())
         ActPRMLoss(model, kl_coeff=0.1).backward(batch)
         return get_objects(batch, "action")[0].message, tiny.gradient(model)
 
-    own = tiny.language_model(engine=StockEngine)
+    own = tiny.language_model(learner=StockLearner)
     (reply, gradient), (expected, expected_gradient) = update(own), update(lm)
     assert reply == expected
     tiny.assert_same_gradient(gradient, expected_gradient)
-    assert own.tokens["inference"].computed == 1000
+    assert own.tokens["training"].computed >= 1000

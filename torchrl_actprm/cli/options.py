@@ -80,6 +80,9 @@ class ModelFlags:
         Quantize | None, "Store the frozen weights, a teacher's too, in fewer bits."
     ] = None
     cuda_graphs: Annotated[bool, "Replay decoding steps as CUDA graphs."] = False
+    sampler: Annotated[
+        str, "What draws the samples: local, llama.cpp, or the URL of a vLLM server."
+    ] = "local"
     quoting: Annotated[
         bool | None, "Let thoughts be only quotes of the context. By default, if trained so."
     ] = None
@@ -145,14 +148,23 @@ def source_of(model: str | None, run: "Run | None") -> str:
 
 
 def load_model(source: PathLike, given: Given, **options: Any) -> "LanguageModel":
-    """A hub name or a folder, under the given ``ModelFlags``."""
+    """A hub name or a folder, under the given ``ModelFlags``, on this rank's device."""
+    import torch
+
     from torchrl_actprm.lm import LanguageModel, folders
+    from torchrl_actprm.lm.sampling.names import make_sampler
 
     context = {f.name: given[f.name] for f in fields(Context) if f.name in given}
     options |= {name: value for name, value in given.items() if name not in context}
+    sampler = make_sampler(options.pop("sampler", ModelFlags.sampler))
+    on_gpu = options.get("device", "auto") in ("auto", "cuda") and torch.cuda.is_available()
+    if under_torchrun() and on_gpu:
+        options["device"] = f"cuda:{os.environ['LOCAL_RANK']}"
     saved = replace(folders.read_settings(str(source)).context, **context)
     folders.hide_progress()
-    return LanguageModel.from_pretrained(source, context=saved, **options)
+    lm = LanguageModel.from_pretrained(source, context=saved, **options)
+    lm.use_sampler(sampler)
+    return lm
 
 
 def under_torchrun() -> bool:
@@ -173,7 +185,7 @@ def load_learner(run: "Run | None", given: Given, source: PathLike) -> "Language
 def load_trainee(
     model: str | None, run: "Run | None", given: Given, *, seed: int, out: Path
 ) -> "LanguageModel":
-    """The model of a training command: seeded, and on this rank's device."""
+    """The model of a training command: seeded, and on the base that its run began with."""
     import torch
 
     from torchrl_actprm.lm.bases import KEPT_BASE
@@ -182,9 +194,6 @@ def load_trainee(
     source, kept = source_of(model, run), out / "final" / KEPT_BASE
     if kept.is_dir() and not is_adapter(source):  # Its parent may have been trained further since.
         source = str(kept)
-    on_gpu = given.get("device", "auto") in ("auto", "cuda") and torch.cuda.is_available()
-    if under_torchrun() and on_gpu:
-        given = given | {"device": f"cuda:{os.environ['LOCAL_RANK']}"}
     torch.manual_seed(seed)
     lm = load_learner(run, given, source)
     note(f"Training {lm.model.name_or_path} on {lm.model.device}.")

@@ -111,7 +111,7 @@ def _act(lm: LanguageModel, steps: TensorDictBase, leads: Sequence[Tokens]) -> l
         [chat.prompt(state) + lead for state, lead in zip(states, leads, strict=True)],
         seeds=[0] * len(states),
         max_tokens=min(chat.context.action_tokens, 2 * longest + _SPARE_TOKENS),
-        stop=chat.ends_action,
+        stop=chat.action_stop(),
         sampling=chat.action_sampling(0),
     )
     made = (chat.read_action(x.tokens, tools=s.tools) for x, s in zip(samples, states, strict=True))

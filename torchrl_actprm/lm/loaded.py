@@ -18,7 +18,7 @@ from torchrl_actprm._errors import ActPRMError, ActPRMWarning, check_range
 from torchrl_actprm._files import PathLike, write_folder
 from torchrl_actprm.data.context import Context
 from torchrl_actprm.lm import adapters, bases, folders, memory, weights
-from torchrl_actprm.lm.engine.base import Engine
+from torchrl_actprm.lm.engine.base import Learner
 from torchrl_actprm.lm.engine.llama import is_llama_like
 from torchrl_actprm.lm.engine.plain import PlainEngine
 from torchrl_actprm.lm.engine.support import enable_tree, keep_soft_cap
@@ -55,7 +55,7 @@ class LoadedModel(nn.Module):
         tree_tokens: int | None = None,
         autocast: bool = False,
         frozen: bool = False,
-        engine: Callable[[PreTrainedModel], Engine] | None = None,
+        learner: Callable[[PreTrainedModel], Learner] | None = None,
         cuda_graphs: bool = False,
         optional_thoughts: bool = False,
     ) -> None:
@@ -80,15 +80,15 @@ class LoadedModel(nn.Module):
         self.memory = memory.MemoryBudget(costs, model.device, _bytes(model.parameters()))
 
         keep_soft_cap(model)
-        shares = share_prefixes and engine is None
+        shares = share_prefixes and learner is None
         own = shares and is_llama_like(model)
         own = own and enable_tree(model.eval(), self.chat.max_tokens, own_decoder=True) is None
         self.shares_prefixes = own or (shares and self._enable_tree(model))
         on_tree = partial(TreeEngine, memory=self.memory, cuda_graphs=cuda_graphs, own_decoder=own)
-        self._new_engine = engine or (on_tree if self.shares_prefixes else PlainEngine)
-        self._engine: Engine = self._new_engine(model)
+        self._new_engine = learner or (on_tree if self.shares_prefixes else PlainEngine)
+        self._engine: Learner = self._new_engine(model)
         self._base: PreTrainedModel | None = None
-        self._base_engine: Engine | None = None
+        self._base_engine: Learner | None = None
         self._adapter_version: int | None = None  # Only if our rules chose the adapter's layers.
         self._adopt(_for_reading(model, lora) if frozen else self._for_training(model, lora))
         self.tree_tokens = self.memory.tree_tokens if tree_tokens is None else tree_tokens
@@ -168,7 +168,7 @@ class LoadedModel(nn.Module):
         if not self.has_adapter:
             self.model.save_pretrained(str(folder))
         else:
-            adapters.save(self.model, folder, self._stored_vocab_size)
+            self.save_adapter(folder)
             if self._has_trained_base:
                 kept = Path(folder, bases.KEPT_BASE).resolve()
                 saved = replace(saved, base_fingerprint=self._store_base(kept))
@@ -176,6 +176,10 @@ class LoadedModel(nn.Module):
                 saved = replace(saved, base="")
         chat.tokenizer.save_pretrained(str(folder))
         folders.write_settings(Path(folder), saved)
+
+    def save_adapter(self, folder: PathLike) -> None:
+        """Write only peft's files of the adapter, for a server that holds the base model."""
+        adapters.save(self.model, folder, self._stored_vocab_size)
 
     def _store_base(self, folder: Path) -> str:
         """Put the weights under the adapter into a folder. Returns their fingerprint."""
@@ -272,7 +276,7 @@ class LoadedModel(nn.Module):
         work = _WORTH_COMPILING.get(self.model.device.type, math.inf)
         return tokens * self.model.num_parameters() >= work
 
-    def _set_base(self, base: PreTrainedModel) -> Engine:
+    def _set_base(self, base: PreTrainedModel) -> Learner:
         self._base, self._base_engine = base, self._new_engine(base)
         self.memory.weights = _bytes(self.parameters())
         return self._base_engine
@@ -281,12 +285,12 @@ class LoadedModel(nn.Module):
         """Keep the base model for ``frozen`` calls and the KL. Free under LoRA, else a copy."""
         self._pick(frozen=True)
 
-    def snapshot(self) -> Engine:
+    def snapshot(self) -> Learner:
         """Today's policy, frozen, as a reference for ``kl``. It copies only what is trained."""
         inner = self.model.get_base_model() if self.has_adapter else self.model
         return self._new_engine(weights.frozen_copy(inner))
 
-    def _pick(self, *, frozen: bool) -> Engine:
+    def _pick(self, *, frozen: bool) -> Learner:
         if frozen and self._base_engine is not None:
             return self._base_engine
         version = self.version

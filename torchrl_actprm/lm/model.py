@@ -1,9 +1,10 @@
 """A causal LM that samples, scores and trains on token ids, computing each distinct token once."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Self
 
 import torch
@@ -12,18 +13,21 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from torchrl_actprm._choices import Quantize
-from torchrl_actprm._errors import ActPRMError, check_range
+from torchrl_actprm._errors import ActPRMError, ActPRMWarning, check_range
 from torchrl_actprm._files import PathLike
 from torchrl_actprm.data.context import Context
 from torchrl_actprm.data.reply import Tokens
 from torchrl_actprm.lm import bases, folders, integrity, memory
 from torchrl_actprm.lm.constraint import Constraint
-from torchrl_actprm.lm.engine.base import Engine, Features
+from torchrl_actprm.lm.engine.base import Features, Learner
 from torchrl_actprm.lm.engine.logits import score_spans
-from torchrl_actprm.lm.engine.sampling import sample
+from torchrl_actprm.lm.engine.plain import PlainEngine
 from torchrl_actprm.lm.engine.tree_engine import TreeEngine
 from torchrl_actprm.lm.loaded import LoadedModel
-from torchrl_actprm.lm.spans import Sample, Sampling, Scores, Span, TokenCount
+from torchrl_actprm.lm.sampling import local
+from torchrl_actprm.lm.sampling.base import Request, Sampler
+from torchrl_actprm.lm.sampling.checked import CheckedSampler
+from torchrl_actprm.lm.spans import Sample, Sampling, Scores, Span, Stop, TokenCount
 
 
 class LanguageModel(LoadedModel):
@@ -42,7 +46,7 @@ class LanguageModel(LoadedModel):
             CPU and 2,048 on a GPU, or fewer if memory is short. The gradients don't depend on it.
         autocast: whether to compute in bf16 over weights of a higher precision.
         frozen: whether the model is only read, as a teacher is. It gets no new adapter.
-        engine: given a transformers model, makes an :class:`Engine` of your own to run it.
+        learner: given a transformers model, makes a :class:`Learner` of your own to train it.
         cuda_graphs: whether to replay decoding steps as CUDA graphs, on a GPU.
         optional_thoughts: as for a :class:`Chat`. Training with thought dropout needs it.
 
@@ -66,6 +70,8 @@ class LanguageModel(LoadedModel):
         True
     """
 
+    _sampler: CheckedSampler | None = None
+
     @classmethod
     def from_pretrained(
         cls,
@@ -78,7 +84,7 @@ class LanguageModel(LoadedModel):
         share_prefixes: bool = True,
         tree_tokens: int | None = None,
         frozen: bool = False,
-        engine: Callable[[PreTrainedModel], Engine] | None = None,
+        learner: Callable[[PreTrainedModel], Learner] | None = None,
         cuda_graphs: bool = False,
         quantize: Quantize | None = None,
         optional_thoughts: bool = False,
@@ -95,7 +101,7 @@ class LanguageModel(LoadedModel):
             share_prefixes: as in the constructor.
             tree_tokens: as in the constructor.
             frozen: as in the constructor.
-            engine: as in the constructor.
+            learner: as in the constructor.
             cuda_graphs: as in the constructor.
             quantize: store the frozen weights as ``"nf4"`` or ``"int8"``, with the ``quantize``
                 extra. By default, as they were when an adapter was trained, or ``"none"``.
@@ -118,13 +124,40 @@ class LanguageModel(LoadedModel):
             tree_tokens=tree_tokens,
             autocast=autocast,
             frozen=frozen,
-            engine=engine,
+            learner=learner,
             cuda_graphs=cuda_graphs,
             optional_thoughts=optional_thoughts or saved.optional_thoughts,
         )
         lm.chat.quoting = saved.quoting if quoting is None else quoting
         lm._note_source(source, replace(saved, quantize=quantize, base_fingerprint=base))
         return lm
+
+    @property
+    def sampler(self) -> Sampler | None:
+        """What draws this model's samples, unless it draws them itself."""
+        return None if self._sampler is None else self._sampler.sampler
+
+    def use_sampler(self, sampler: Sampler | None) -> None:
+        """Have ``sampler`` draw from now on, after a check that its log-probs agree with ours.
+
+        It is given the weights whenever they have changed. Any earlier sampler is closed.
+
+        Args:
+            sampler: ``None`` has the model draw its own samples again.
+        """
+        if self._sampler is not None:
+            self._sampler.close()
+        self._sampler = None
+        if sampler is not None:
+            (checked := CheckedSampler(sampler)).update(self, self._score_apart)
+            self._sampler = checked
+
+    @torch.no_grad()
+    def _score_apart(self, spans: Sequence[Span]) -> list[Tensor]:
+        """Log-probs that leave no trace in the caches or the counts."""
+        with self._precision():
+            features = self._engine.packed(spans, TokenCount(), self.tree_tokens)
+            return [each.log_probs for each in score_spans(spans, [features], [self._engine])]
 
     def _check_length(self, length: int) -> None:
         if length > self.chat.max_tokens:
@@ -145,7 +178,7 @@ class LanguageModel(LoadedModel):
         *,
         seeds: Sequence[int],
         max_tokens: int | Sequence[int],
-        stop: Callable[[Sequence[int]], bool],
+        stop: Stop | Callable[[Sequence[int]], bool],
         sampling: Sampling | None = None,
         constraints: Sequence[Constraint] = (),
         frozen: bool = False,
@@ -157,7 +190,8 @@ class LanguageModel(LoadedModel):
             prompts: token ids.
             seeds: one a prompt. A sample depends on its own prompt and seed alone.
             max_tokens: the most tokens to draw for one, or that number for each prompt.
-            stop: given the tokens drawn so far, says whether to end there.
+            stop: where a sample ends. It may also be a function of the tokens drawn so far, but
+                no :attr:`sampler` can follow one.
             sampling: the distribution to draw from.
             constraints: none, or one a prompt. The log-probs are those under the constraint.
             frozen: whether the base model draws.
@@ -172,20 +206,46 @@ class LanguageModel(LoadedModel):
         if not prompts:
             return []
         self._check_length(max(len(p) + n for p, n in zip(prompts, limits, strict=True)))
-        count = self.tokens["inference"]
-        engine, drawn = self._pick(frozen=frozen), dict[int, Sample]()
-        draw = partial(sample, stop=stop, sampling=sampling or Sampling())
-        for part in self.memory.cache_parts(prompts, limits):
-            decoding = engine.decode([prompts[i] for i in part], count, cache)
-            own = [constraints[i] for i in part] if constraints else []
-            with self._precision():
-                found = draw(
-                    decoding, [seeds[i] for i in part], own, limits=[limits[i] for i in part]
-                )
-            drawn |= zip(part, found, strict=True)
-        samples = [drawn[index] for index in range(len(prompts))]
-        count.unshared += sum(map(len, prompts)) + sum(len(s.tokens) - 1 for s in samples)
+        rule = stop if isinstance(stop, Stop) else Stop()
+        ask = partial(Request, stop=rule, sampling=sampling or Sampling(), frozen=frozen)
+        requests = [
+            ask(prompt=tuple(prompt), seed=seed, max_tokens=limit, constraint=constraint)
+            for prompt, seed, limit, constraint in zip_longest(prompts, seeds, limits, constraints)
+        ]
+        samples = self._draw_on_sampler(requests) if isinstance(stop, Stop) else None
+        if samples is None:
+            ends = partial(stop.is_met, decode=self.chat.decode) if isinstance(stop, Stop) else stop
+            samples = self._draw_here(requests, ends, cache)
+        unshared = sum(map(len, prompts)) + sum(len(s.tokens) - 1 for s in samples)
+        self.tokens["inference"].unshared += unshared
         return samples
+
+    def _draw_on_sampler(self, requests: Sequence[Request]) -> list[Sample] | None:
+        """``None`` if there is no sampler, or it cannot do all that the requests ask."""
+        if self._sampler is None:
+            return None
+        lacks_base = requests[0].frozen and self._has_trained_base
+        if lacks_base or not all(map(self._sampler.sampler.accepts, requests)):
+            message = "the sampler cannot follow some requests, so the model draws those itself"
+            warnings.warn(message, ActPRMWarning, stacklevel=2)
+            return None
+        samples = self._sampler.sample(self, self._score_apart, requests)
+        read = sum(map(len, {request.prompt for request in requests}))
+        self.tokens["inference"].computed += read + sum(len(s.tokens) - 1 for s in samples)
+        return samples
+
+    def _draw_here(
+        self, requests: Sequence[Request], stop: Callable[[Sequence[int]], bool], cache: str
+    ) -> list[Sample]:
+        learner, drawn = self._pick(frozen=requests[0].frozen), dict[int, Sample]()
+        engine = learner if isinstance(learner, TreeEngine) else PlainEngine(learner.model)
+        prompts, limits = [r.prompt for r in requests], [r.max_tokens for r in requests]
+        for part in self.memory.cache_parts(prompts, limits):
+            decoding = engine.decode([prompts[i] for i in part], self.tokens["inference"], cache)
+            with self._precision():
+                found = local.sample(decoding, [requests[i] for i in part], stop)
+            drawn |= zip(part, found, strict=True)
+        return [drawn[index] for index in range(len(requests))]
 
     @torch.no_grad()
     @memory.out_of_memory_hint(memory.CACHES)
@@ -208,7 +268,7 @@ class LanguageModel(LoadedModel):
 
     @memory.out_of_memory_hint(memory.GRAPH)
     def forward(
-        self, spans: Sequence[Span], *, kl: bool | Engine = False, entropy: bool = False
+        self, spans: Sequence[Span], *, kl: bool | Learner = False, entropy: bool = False
     ) -> list[Scores]:
         """Each span's token ``log_probs`` with gradients, from one pass over their prefix tree.
 
@@ -232,7 +292,7 @@ class LanguageModel(LoadedModel):
         groups: Sequence[Sequence[Span]],
         loss: Callable[[list[int], list[Scores]], Tensor],
         *,
-        kl: bool | Engine = False,
+        kl: bool | Learner = False,
         entropy: bool = False,
     ) -> None:
         """Add the gradient of a sum over groups of spans, ``tree_tokens`` tokens at a time.
@@ -245,36 +305,37 @@ class LanguageModel(LoadedModel):
             entropy: likewise.
         """
         engines, spans = self._engines(kl), [span for group in groups for span in group]
-        if not (spans and isinstance(self._engine, TreeEngine)):
-            for index, group in enumerate(groups):
-                loss([index], self(group, kl=kl, entropy=entropy)).backward()
+        if not spans:
             return
-        with torch.no_grad(), self._precision():
-            others = [self._packed(engine, spans) for engine in engines[1:]]
         starts = list(accumulate(map(len, groups), initial=0))
+        # On a tree, a reference reads all the spans at once. A plain pass would hold their logits.
+        with self._precision():
+            ahead = [self._packed(e, spans) for e in engines[1:] if isinstance(e, TreeEngine)]
 
         def part(members: list[int], own: Features) -> Tensor:
             chosen = [i for member in members for i in range(starts[member], starts[member + 1])]
-            rest = [each._replace(rows=[each.rows[i] for i in chosen]) for each in others]
-            scores = self._scores([spans[i] for i in chosen], [own, *rest], engines, entropy)
-            return loss(members, scores)
+            read = [spans[i] for i in chosen]
+            rest = [each._replace(rows=[each.rows[i] for i in chosen]) for each in ahead]
+            with self._precision():
+                rest = rest or [self._packed(engine, read) for engine in engines[1:]]
+            return loss(members, self._scores(read, [own, *rest], engines, entropy))
 
         self._pick(frozen=False)  # It drops a cache of other weights.
         count = self._count(spans, "training")
         self._engine.backward(groups, part, count, self.tree_tokens, self._precision)
 
-    def _engines(self, kl: bool | Engine) -> list[Engine]:
+    def _engines(self, kl: bool | Learner) -> list[Learner]:
         """The policy's, and that of any reference."""
         if kl is False:
             return [self._engine]
         return [self._engine, self._pick(frozen=True) if kl is True else kl]
 
-    def _packed(self, engine: Engine, spans: Sequence[Span]) -> Features:
+    def _packed(self, engine: Learner, spans: Sequence[Span]) -> Features:
         with torch.set_grad_enabled(torch.is_grad_enabled() and engine is self._engine):
             return engine.packed(spans, self._count(spans, "training"), self.tree_tokens)
 
     def _scores(
-        self, spans: Sequence[Span], passes: list[Features], engines: list[Engine], entropy: bool
+        self, spans: Sequence[Span], passes: list[Features], engines: list[Learner], entropy: bool
     ) -> list[Scores]:
         with self._precision():
             return score_spans(spans, passes, engines, entropy=entropy)

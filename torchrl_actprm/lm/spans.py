@@ -1,5 +1,6 @@
 """What goes into the model and what comes out, in token ids."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from torch import Tensor
@@ -30,6 +31,31 @@ class Sampling:
 
     def __post_init__(self) -> None:
         check_range("temperature", self.temperature, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stop:
+    """Where a sample ends, given as data, so that a server can follow it.
+
+    Args:
+        tokens: it ends with any of these.
+        texts: it ends with the token that completes any of these.
+
+    Examples:
+        >>> from torchrl_actprm.lm import Stop
+        >>> Stop(texts=("ab",)).is_met([97, 98], lambda tokens: bytes(tokens).decode())
+        True
+    """
+
+    tokens: Tokens = ()
+    texts: tuple[str, ...] = ()
+
+    def is_met(self, drawn: Sequence[int], decode: Callable[[Sequence[int]], str]) -> bool:
+        """Whether a sample ends with the last of the tokens ``drawn``. Ask after each token."""
+        # A token has at least one byte, so no text spans more tokens than it has bytes.
+        return drawn[-1] in self.tokens or any(
+            text in decode(drawn[-len(text.encode()) - 1 :]) for text in self.texts
+        )
 
 
 @dataclass(frozen=True)
@@ -78,11 +104,24 @@ class Span:
 
 @dataclass(frozen=True)
 class Sample:
-    """Generated tokens, and whether they ended by themselves and not at the length limit."""
+    """Generated tokens.
+
+    Args:
+        tokens: all that were drawn.
+        log_probs: of each, under the distribution that it was drawn from.
+        stopped: whether a stop rule ended them, and not the length limit.
+        version: of the weights that drew them, which a :class:`Sampler` must give.
+
+    Examples:
+        >>> from torchrl_actprm.lm import Sample
+        >>> sum(Sample((5, 2), (-1.5, -0.5), stopped=True, version=0).log_probs)
+        -2.0
+    """
 
     tokens: Tokens
     log_probs: tuple[float, ...]
     stopped: bool
+    version: int | None = None
 
 
 @dataclass(frozen=True)

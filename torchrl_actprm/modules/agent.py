@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -101,7 +100,7 @@ class Agent(Renamable, TensorDictModuleBase):
                     limits.action_room(chat, turn.state, turn.thought, turn.forced)
                     for turn in alike.values()
                 ],
-                stop=partial(limits.ends_action, chat, stop),
+                stop=chat.action_stop(stop),
                 sampling=chat.action_sampling(temperature),
             )
             for (row, turn), sample in zip(alike.items(), samples, strict=True):
@@ -140,7 +139,7 @@ class Agent(Renamable, TensorDictModuleBase):
         replies |= self._write(
             {r: t for r, t in turns.items() if not t.options}, seeds, temperature
         )
-        drawn_by = common.weights_checksum(self.lm)
+        drawn_by = common.drawn_by(self.lm)
         for row, reply in replies.items():
             own = turns[row].thought
             message = replace(reply.message, thought=None if own is None else own.text)

@@ -71,6 +71,11 @@ def weights_checksum(lm: LanguageModel) -> int:
     return derive_seed(lm.model.name_or_path, *checksums(lm.trainable_parameters()))
 
 
+def drawn_by(lm: LanguageModel) -> int | None:
+    """The checksum to store with a sample. A sampler is a policy of its own, and so has none."""
+    return weights_checksum(lm) if lm.sampler is None else None
+
+
 def think(
     lm: LanguageModel,
     prompts: Sequence[Tokens],
@@ -93,7 +98,7 @@ def think(
         [prompt + chat.opening for prompt in prompts],
         seeds=seeds,
         max_tokens=chat.context.thought_tokens if max_tokens is None else max_tokens,
-        stop=chat.ends_thought,
+        stop=chat.thought_stop(),
         sampling=chat.thought_sampling(temperature),
         constraints=constraints,
         frozen=frozen,
@@ -103,5 +108,5 @@ def think(
         chat.read_thought(sample, temperature=temperature, proposal=proposal, frozen=frozen)
         for sample in samples
     ]
-    drawn_by = None if frozen else weights_checksum(lm)
-    return [replace(thought, quoted=bool(constraints), drawn_by=drawn_by) for thought in thoughts]
+    checksum = None if frozen else drawn_by(lm)
+    return [replace(thought, quoted=bool(constraints), drawn_by=checksum) for thought in thoughts]

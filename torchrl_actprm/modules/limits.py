@@ -5,7 +5,6 @@ or ends it early. So a reply is rescored under the distribution that it was draw
 """
 
 import json
-from collections.abc import Sequence
 from itertools import takewhile
 
 from torchrl_actprm.data.conversation import Conversation, Message, ToolCall
@@ -40,14 +39,6 @@ def action_room(chat: Chat, state: Conversation, thought: Thought | None, forced
     """The most tokens to sample for the action."""
     spent = 0 if thought is None else len(thought.sampled)
     return _within(chat.context.action_tokens - len(forced), state.limits.max_tokens, spent)
-
-
-def ends_action(chat: Chat, stop: Sequence[str], tokens: Sequence[int]) -> bool:
-    """Whether the last of these sampled tokens ends the turn, or completes a stop text."""
-    # A token has at least one byte, so no stop text spans more tokens than it has bytes.
-    return chat.ends_action(tokens) or any(
-        text in chat.decode(tokens[-len(text.encode()) - 1 :]) for text in stop
-    )
 
 
 def read_action(chat: Chat, state: Conversation, tokens: Tokens) -> Message:

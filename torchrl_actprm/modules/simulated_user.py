@@ -79,7 +79,7 @@ class SimulatedUser:
                 [lm.chat.prompt(state) + lm.chat.no_thought],
                 seeds=[derive_seed("user", *(message.content or "" for message in state.messages))],
                 max_tokens=lm.chat.context.action_tokens,
-                stop=lm.chat.ends_action,
+                stop=lm.chat.action_stop(),
                 sampling=lm.chat.action_sampling(self._temperature),
             )
             return lm.chat.read_action(sample.tokens).content or ""

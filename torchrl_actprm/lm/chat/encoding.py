@@ -25,7 +25,7 @@ from torchrl_actprm.lm.chat.overflow import why_too_long
 from torchrl_actprm.lm.chat.template import Template
 from torchrl_actprm.lm.chat.versions import FORMS_VERSION
 from torchrl_actprm.lm.constraint import Constraint
-from torchrl_actprm.lm.spans import Sample, Sampling
+from torchrl_actprm.lm.spans import Sample, Sampling, Stop
 
 _Shown = tuple[Message | None, tuple[WorkedExample, ...]]  # A revealed action, and examples.
 _REMEMBERED = 256
@@ -329,10 +329,17 @@ class Chat:
         """How actions are drawn: from all the tokens that the tokenizer knows."""
         return Sampling(temperature=temperature, banned=self._unused)
 
+    def thought_stop(self) -> Stop:
+        """Where a thought ends: at its closing mark."""
+        return Stop(texts=(self._thoughts.marker,))
+
+    def action_stop(self, texts: Sequence[str] = ()) -> Stop:
+        """Where an action ends: with the turn, or at one of these texts."""
+        return Stop(tokens=tuple(self.end_tokens), texts=tuple(texts))
+
     def ends_thought(self, tokens: Sequence[int]) -> bool:
         """Whether the last of these sampled tokens completes the thought's closing mark."""
-        marker = self._thoughts.marker
-        return marker in self.decode(tokens[-len(marker) :])
+        return self.thought_stop().is_met(tokens, self.decode)
 
     def ends_action(self, tokens: Sequence[int]) -> bool:
         """Whether the last of these sampled tokens ends the turn."""

@@ -1,12 +1,13 @@
-"""An engine turns spans into *features*, one row a predicted token, and those into logits."""
+"""A learner turns spans into *features*, one row a predicted token, and those into logits."""
 
-from collections.abc import Generator, Sequence
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from torchrl_actprm.data.reply import Tokens
 from torchrl_actprm.lm.spans import Span, TokenCount
 
 # Yields the live sequences' next logits, and is sent the next token of each that goes on.
@@ -14,10 +15,10 @@ DecodeSteps = Generator[Tensor, dict[int, int], None]
 
 
 class Features(NamedTuple):
-    """What an :class:`Engine` computes for some spans.
+    """What a :class:`Learner` computes for some spans.
 
     Attributes:
-        features: ``[rows, width]``, which the engine's ``head`` turns into logits.
+        features: ``[rows, width]``, which the learner's ``head`` turns into logits.
         hidden: ``[rows, hidden_size]``, the last hidden states, for the critic.
         rows: for each span, the row of both tensors that predicts each of its targets.
 
@@ -33,33 +34,58 @@ class Features(NamedTuple):
     rows: Sequence[Sequence[int]]
 
 
-class Engine(Protocol):
-    """Runs a transformers model for a :class:`LanguageModel`. Write these methods for your own.
+class Learner(ABC):
+    """Scores spans and finds their gradients, for a :class:`LanguageModel`.
 
-    It adds what it computes to ``tokens.computed``. ``cache`` names one of several uses, such as
-    state and hindsight prompts, that an engine may cache apart.
+    A subclass needs only :meth:`packed`. Each method adds what it computes to ``tokens.computed``.
+
+    Args:
+        model: the transformers model to run.
 
     Examples:
         >>> from torchrl_actprm.lm import LanguageModel
         >>> from torchrl_actprm.lm.engine.plain import PlainEngine
         >>> name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-        >>> LanguageModel.from_pretrained(name, engine=PlainEngine).has_adapter
+        >>> LanguageModel.from_pretrained(name, learner=PlainEngine).has_adapter
         True
     """
 
-    model: PreTrainedModel
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+
+    @abstractmethod
+    def packed(self, spans: Sequence[Span], tokens: TokenCount, budget: int) -> Features:
+        """Features with a graph. Over ``budget`` tokens, activations may be recomputed."""
 
     def head(self, features: Tensor) -> Tensor:
-        """Logits."""
-
-    def packed(self, spans: Sequence[Span], tokens: TokenCount, budget: int) -> Features:
-        """Features with a graph. Over ``budget`` tokens, activations are recomputed."""
+        """Logits. By default, those of the model's output layer."""
+        return self.model.get_output_embeddings()(features)
 
     def cached(self, spans: Sequence[Span], tokens: TokenCount, cache: str) -> Features:
-        """Features without a graph."""
+        """Features without a graph. ``cache`` names a use whose prompts may be cached apart."""
+        return self.packed(spans, tokens, 0)
 
-    def decode(self, prompts: Sequence[Tokens], tokens: TokenCount, cache: str) -> DecodeSteps:
-        """A generator of the live prompts' next logits. It is sent ``{prompt number: token}``."""
+    def backward(
+        self,
+        groups: Sequence[Sequence[Span]],
+        loss: Callable[[list[int], Features], Tensor],
+        tokens: TokenCount,
+        budget: int,
+        precision: Callable[[], AbstractContextManager[object]],
+    ) -> None:
+        """Add the gradient of every group's loss to the model. By default, one group at a time.
 
-    def forget(self) -> None:
+        Args:
+            groups: the spans that one term of the loss needs together.
+            loss: given the indices of some groups and their spans' features, sums their terms.
+            tokens: the count.
+            budget: how many tokens' activations fit at once.
+            precision: makes the autocast context for a forward pass.
+        """
+        for index, group in enumerate(groups):
+            with precision():
+                features = self.packed(group, tokens, budget)
+            loss([index], features).backward()
+
+    def forget(self) -> None:  # noqa: B027
         """Free whatever is cached."""

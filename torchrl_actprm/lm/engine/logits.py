@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from torchrl_actprm.data.reply import Tokens
-from torchrl_actprm.lm.engine.base import Engine, Features
+from torchrl_actprm.lm.engine.base import Features, Learner
 from torchrl_actprm.lm.spans import Sampling, Scores, Span
 
 Head = Callable[[Tensor], Tensor]
@@ -116,7 +116,7 @@ def _linearised(
 def score_spans(
     spans: Sequence[Span],
     passes: Sequence[Features],
-    engines: Sequence[Engine],
+    engines: Sequence[Learner],
     *,
     entropy: bool = False,
 ) -> list[Scores]:

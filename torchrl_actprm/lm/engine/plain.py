@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from torchrl_actprm.data.reply import Tokens
 from torchrl_actprm.lm.engine.attention import using_plan
-from torchrl_actprm.lm.engine.base import DecodeSteps, Features
+from torchrl_actprm.lm.engine.base import DecodeSteps, Features, Learner
 from torchrl_actprm.lm.engine.decoder import recomputing
 from torchrl_actprm.lm.spans import Span, TokenCount
 
@@ -48,18 +48,16 @@ def _selected(cache: Any, rows: Tensor) -> Any:
     return cache
 
 
-class PlainEngine:
+class PlainEngine(Learner):
     """Shares only a prompt among its own samples. Its features are the logits."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self.model, self._switch = model, rope_switch(model)
+        super().__init__(model)
+        self._switch = rope_switch(model)
         self._accepted = set(inspect.signature(model.forward).parameters)
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._accepted), "")
         # Padding would enter a recurrent state, or shift positions that the model counts itself.
         self._pads = "position_ids" in self._accepted and not getattr(model, "_is_stateful", False)
-
-    def forget(self) -> None:
-        """Nothing outlives a call."""
 
     def head(self, features: Tensor) -> Tensor:
         return features
@@ -110,9 +108,6 @@ class PlainEngine:
         for each in logits:
             rows.append(range(start, start := start + len(each)))
         return Features(torch.cat(logits), torch.cat(hidden), rows)
-
-    def cached(self, spans: Sequence[Span], tokens: TokenCount, cache: str) -> Features:
-        return self.packed(spans, tokens, budget=0)
 
     def _next(self, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
         options: dict[str, Any] = {"use_cache": True, "logits_to_keep": 1}

@@ -11,7 +11,7 @@ from torchrl_actprm.lm.engine.attention import (
     IMPLEMENTATION,
     UnsupportedAttentionError,
 )
-from torchrl_actprm.lm.engine.base import Engine
+from torchrl_actprm.lm.engine.base import Learner
 from torchrl_actprm.lm.engine.plain import PlainEngine, rope_switch
 from torchrl_actprm.lm.engine.recurrent import LAYER_TYPES, recurrent_layers
 from torchrl_actprm.lm.engine.tree_engine import TreeEngine
@@ -65,7 +65,7 @@ def _trial_obstacle(model: PreTrainedModel, own_decoder: bool) -> str | None:
     tree.decoder = lambda **_: decoder  # type: ignore[method-assign]
     spans = [Span((1, 2, 3), (4, 5, 6)), Span((1, 2, 3), (6, 4, 5)), Span((3, 1), (2, 2))]
 
-    def logits(engine: Engine) -> torch.Tensor:
+    def logits(engine: Learner) -> torch.Tensor:
         features, _, rows = engine.packed(spans, TokenCount(), budget=4)
         return engine.head(features[[row for span in rows for row in span]]).float()
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from torchrl_actprm.data.reply import Tokens
-from torchrl_actprm.lm.engine.base import DecodeSteps, Features
+from torchrl_actprm.lm.engine.base import DecodeSteps, Features, Learner
 from torchrl_actprm.lm.engine.cache import PrefixCache
 from torchrl_actprm.lm.engine.decoder import Decoder, StockDecoder
 from torchrl_actprm.lm.engine.llama import LlamaDecoder, is_llama_like
@@ -27,7 +27,7 @@ from torchrl_actprm.lm.spans import Span, TokenCount
 STATIC_DEVICES = ("cuda", "meta")
 
 
-class TreeEngine:
+class TreeEngine(Learner):
     """Computes each distinct token once.
 
     Args:
@@ -47,8 +47,9 @@ class TreeEngine:
         cuda_graphs: bool = False,
         own_decoder: bool = False,
     ) -> None:
+        super().__init__(model)
         self.own_decoder, self.compiled = own_decoder, False
-        self.model, self._memory, self._cuda_graphs = model, memory, cuda_graphs
+        self._memory, self._cuda_graphs = memory, cuda_graphs
         self._is_recurrent = bool(recurrent_layers(model))
         self._caches: dict[str, PrefixCache] = {}
         self._reader: tuple[Decoder, Projection] | None = None
@@ -121,7 +122,6 @@ class TreeEngine:
         budget: int,
         precision: Callable[[], AbstractContextManager[object]],
     ) -> None:
-        """Backpropagate the ``loss`` of every group, given some groups and their features."""
         if self._is_recurrent:  # A cache lacks the states at which a tree's segments meet.
             self.forget()
         sequences = [[span.inputs for span in group] for group in groups]

@@ -7,25 +7,23 @@ import asyncio
 import inspect
 import os
 import signal
-import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from subprocess import PIPE
 from typing import Any
 
 import openai
 
 from torchrl_actprm._seeds import derive_seed
+from torchrl_actprm._supervisor import SUPERVISED
 from torchrl_actprm.worlds.hosting.runners import start_thread
 
 _KEPT_BYTES = 2**16
 _SEEDS = 2**31
 _SUPERVISOR_SECONDS = 15
-_SUPERVISOR = [sys.executable, "-P", str(Path(__file__).with_name("supervisor.py"))]
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ async def run_process(
 ) -> Ending:
     pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), PIPE)
     process: Any = await asyncio.create_subprocess_exec(
-        *_SUPERVISOR, *command, env=variables, start_new_session=True, **pipes
+        *SUPERVISED, *command, env=variables, start_new_session=True, **pipes
     )
 
     async def end_when_stopped() -> None:

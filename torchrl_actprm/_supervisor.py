@@ -16,6 +16,7 @@ import psutil
 
 _GRACE_SECONDS = 2
 _PR_SET_CHILD_SUBREAPER = 36
+SUPERVISED = (sys.executable, "-P", __file__)  # What to put before a command.
 
 
 def _interrupt_when_told(program: subprocess.Popen[bytes]) -> None:
