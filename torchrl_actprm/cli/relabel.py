@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Annotated
 
@@ -72,6 +73,7 @@ def relabel(
     if not count:
         raise reading.no_success(logs)
 
+    from torchrl_actprm._process_group import join_process_group
     from torchrl_actprm.relabeling.files import OutputForm, relabel_file, relabel_settings
     from torchrl_actprm.relabeling.job import RelabelJob
     from torchrl_actprm.runs import preflight
@@ -85,11 +87,16 @@ def relabel(
     preflight.check_actions(lm, episodes(), calls_only=calls_only, fit=fit)
     form = OutputForm(top_k=top_k, only_missing=only_missing, scores=scores)
     form = form if rule.is_active else replace(form, view=view, inline=inline)
-    job = RelabelJob(lm=lm, settings=settings, seed=seed, progress=True)
-    deque(relabel_file(job, episodes, scored, form, resume=resume, overwrite=overwrite), maxlen=0)
-    if rule.is_active:
-        verdicts = rule.verdicts(LogReader(scored))
-        kept = rule.apply(LogReader(scored), verdicts)
-        write_logs(kept, out, view=view, inline=inline, overwrite=True)
-        print(f"Kept {sum(verdicts)} of {len(verdicts)} thoughts. All of them are in {scored}.")
-    print(f"Wrote {count} episodes to {out}.")
+
+    def write(job: RelabelJob) -> None:
+        deque(relabel_file(job, episodes, scored, form, resume=resume, overwrite=overwrite), 0)
+        if rule.is_active:
+            verdicts = rule.verdicts(LogReader(scored))
+            kept = rule.apply(LogReader(scored), verdicts)
+            write_logs(kept, out, view=view, inline=inline, overwrite=True)
+            print(f"Kept {sum(verdicts)} of {len(verdicts)} thoughts. All of them are in {scored}.")
+        print(f"Wrote {count} episodes to {out}.")
+
+    with join_process_group(lm.model.device, distributed=options.under_torchrun()) as ranks:
+        job = RelabelJob(lm=lm, settings=settings, seed=seed, progress=True, ranks=ranks)
+        job.run(partial(write, job), partial(form.load, job, episodes))

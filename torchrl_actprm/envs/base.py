@@ -17,6 +17,7 @@ from torchrl.data import Categorical, Composite, NonTensor, Unbounded
 from torchrl.envs import EnvBase, TransformedEnv
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning, check_range
+from torchrl_actprm._process_group import ALONE, ProcessGroup
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm._tensordicts import get_objects, stack_objects
 from torchrl_actprm.data.conversation import Conversation, Message
@@ -106,10 +107,11 @@ class TextEnv(EnvBase):
         super().__init__(batch_size=(size,))
         self.rollouts, self.max_turns, self.max_episodes = rollouts, max_turns, max_episodes
         self._rows = [Row()] * size
-        self._shard = (0, 1)
+        self._shard, self._ranks = (0, 1), ALONE
         self._order: tuple[int | None, list[int]] = (None, [])
         self.resuming: Mapping[int, EpisodeSnapshot] = {}
         self._dealt_before = 0
+        self._owed = 0  # The episodes that later ranks have dealt since this one did.
         self._set_seed(seed)
         counter = Unbounded((size, 1), dtype=torch.int64)
         flag = Categorical(2, (size, 1), dtype=torch.bool)
@@ -164,6 +166,20 @@ class TextEnv(EnvBase):
         self._shard = (index, count)
         self._set_seed(self._seed)
 
+    def spread(self, ranks: ProcessGroup) -> None:
+        """Start again as this rank's rows of one larger env, which all ranks step together.
+
+        The episodes go to the same rows as they would if one process held them all.
+        """
+        self._ranks = ranks
+        self._set_seed(self._seed)
+
+    def _take_turn_to_deal(self, count: int) -> None:
+        """Before dealing ``count`` episodes, pass over those that other ranks deal."""
+        counts, rank = self._ranks.gather(count), self._ranks.rank
+        self._dealt += self._owed + sum(counts[:rank])
+        self._owed = sum(counts[rank + 1 :])
+
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The env's position. If it is not ``replayable``, episodes under way are left out."""
         rows = {name: self.resuming[name] for name in self.row_ids() if name in self.resuming}
@@ -197,15 +213,15 @@ class TextEnv(EnvBase):
 
     def row_ids(self, shard: tuple[int, int] | None = None) -> list[int]:
         """The ``row_id`` of each row, in this env or in its copy with another ``shard``."""
-        prefix = (self._seed, *(shard or self._shard))
-        return [derive_seed(*prefix, index) for index in range(len(self._rows))]
+        prefix, size = (self._seed, *(shard or self._shard)), len(self._rows)
+        return [derive_seed(*prefix, self._ranks.rank * size + index) for index in range(size)]
 
     def _restore(self) -> list[int]:
         """Replay the episodes that were in flight, and return the rows that have none."""
         own = {i: self.resuming[r] for i, r in enumerate(self.row_ids()) if r in self.resuming}
         stride = self._shard[1]
         ends = (p.episode // stride * self.rollouts + p.rollout + 1 for p in own.values())
-        self._dealt = max([self._dealt_before, *ends])
+        self._dealt = max(self._ranks.gather(max([self._dealt_before, *ends])))
         goals = {i: (p, p.observation.messages) for i, p in own.items() if p.observation}
         lockstep, self.lockstep = self.lockstep, True
         for index, (snapshot, _) in goals.items():
@@ -237,6 +253,7 @@ class TextEnv(EnvBase):
 
     def _set_seed(self, seed: int | None) -> None:
         self._seed, self._dealt, self._reseeded = 0 if seed is None else seed, 0, True
+        self._owed = 0
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         mask = None if tensordict is None else tensordict.get("_reset", None)
@@ -250,6 +267,8 @@ class TextEnv(EnvBase):
                 for index, row in enumerate(self._rows)
                 if wanted[index] and (self._reseeded or row.episode == IDLE or row.turn > 0)
             ]
+        if self._reseeded:
+            self._take_turn_to_deal(len(started))
         for index in started:
             self._rows[index] = self._deal(index)
         self._reseeded = False
@@ -284,6 +303,7 @@ class TextEnv(EnvBase):
         for index in acting:
             self._take_turn(index, replies[index], tensordict)
         self._settle(list(acting), stepping=True)
+        self._take_turn_to_deal(sum(row.ended for row in self._rows))
         rewards = _column([row.reward for row in self._rows], torch.float32)
         return self._observe(self._rows).set("reward", rewards)
 

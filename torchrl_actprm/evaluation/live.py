@@ -2,9 +2,10 @@
 
 import math
 import warnings
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -12,11 +13,13 @@ import numpy as np
 from tensordict.nn import TensorDictModuleBase
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
+from torchrl_actprm._process_group import ProcessGroup
 from torchrl_actprm._progress import progress_bar
 from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.collectors.stock import play
 from torchrl_actprm.data.conversation import Conversation, Episode, Message
 from torchrl_actprm.data.values import dumps
+from torchrl_actprm.envs.base import base_env
 from torchrl_actprm.envs.world import WorldEnv
 from torchrl_actprm.evaluation.conversations import conversations
 from torchrl_actprm.evaluation.intervals import RATE_PADDING, estimate, pass_all, wilson_interval
@@ -215,7 +218,25 @@ def evaluate(env: WorldEnv, policy: TensorDictModuleBase, *, progress: bool = Fa
         >>> evaluate(env, ExpertPolicy(env)).success_rate
         1.0
     """
-    played = _play(env, policy, progress)
+    return _summarise(env, _play(env, policy, progress))
+
+
+def evaluate_on_ranks(
+    env: WorldEnv, policy: TensorDictModuleBase, ranks: ProcessGroup
+) -> Evaluation:
+    """As :func:`evaluate`, with each rank playing its share of the episodes."""
+    (world := base_env(env)).shard(ranks.rank, ranks.world_size)
+
+    def play_share() -> tuple[list[_Played], Any, bool]:
+        played = [] if ranks.rank and world.exhausted else _play(env, policy, progress=False)
+        return played, env.goals, env.states_success
+
+    played, goals, states_success = zip(*ranks.run_on_each(play_share), strict=True)
+    world.goals, world.states_success = dict(ChainMap(*goals)), any(states_success)
+    return _summarise(env, sorted(chain(*played), key=lambda each: each.key))
+
+
+def _summarise(env: WorldEnv, played: Sequence[_Played]) -> Evaluation:
     if not (scored := [each for each in played if not each.lost]):
         raise ActPRMError("every episode was lost to a fault; the warnings above give the causes")
     tasks = defaultdict(list)

@@ -4,17 +4,19 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModule, TensorDictSequential
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
 
+from torchrl_actprm._process_group import ALONE, ProcessGroup
 from torchrl_actprm._progress import note
 from torchrl_actprm._tensordicts import get_objects
 from torchrl_actprm.collectors.stock import play
-from torchrl_actprm.data.conversation import Conversation, Episode, Message
+from torchrl_actprm.data.conversation import Episode, Message
 from torchrl_actprm.data.reply import Thought, Tokens
 from torchrl_actprm.data.tasks import task_ids
 from torchrl_actprm.data.values import Record
@@ -24,7 +26,7 @@ from torchrl_actprm.envs.registry import action_options
 from torchrl_actprm.envs.replay import steps_of
 from torchrl_actprm.envs.world import WorldEnv
 from torchrl_actprm.evaluation.diagnostics import dependence, grounding
-from torchrl_actprm.evaluation.live import evaluate
+from torchrl_actprm.evaluation.live import evaluate_on_ranks
 from torchrl_actprm.evaluation.metrics import thought_metrics
 from torchrl_actprm.evaluation.offline import Marks, is_right, marks_of
 from torchrl_actprm.lm.model import LanguageModel
@@ -87,6 +89,21 @@ def _swapped(lm: LanguageModel, steps: TensorDictBase, earlier: Sequence[Thought
     return list(map(math.exp, ActionLikelihood(lm).log_rewards(states, others, actions)))
 
 
+def _columns(
+    env: LogReplayEnv,
+    policy: TensorDictModuleBase,
+    measure: Callable[[TensorDictBase], dict[str, list[Any]]],
+    ranks: ProcessGroup,
+) -> defaultdict[str, list[Any]]:
+    """What ``measure`` finds in each batch of steps, joined over the batches of all the ranks."""
+    env.shard(ranks.rank, ranks.world_size)
+    columns = defaultdict[str, list[Any]](list)
+    for batches in ranks.run_on_each(lambda: list(map(measure, play(env, policy)))):
+        for name, values in chain.from_iterable(batch.items() for batch in batches):
+            columns[name] += values
+    return columns
+
+
 def replay_steps(
     episodes: Sequence[Episode], settings: LogSettings, *, thoughts: bool = False
 ) -> LogReplayEnv:
@@ -129,15 +146,23 @@ def _accuracies(marks: Sequence[Marks]) -> dict[str, float]:
 
 
 def score_actions(
-    lm: LanguageModel, episodes: Sequence[Episode], settings: LogSettings
+    lm: LanguageModel,
+    episodes: Sequence[Episode],
+    settings: LogSettings,
+    ranks: ProcessGroup = ALONE,
 ) -> MetricsAndSamples:
     """How an agent that does not think acts, and the logged actions' mean likelihood a token."""
-    loss, scores, marks = SFTLoss(lm, think=False), [], []
-    for steps in play(replay_steps(episodes, settings), LoggedPolicy()):
-        scores += lm.score(loss.spans(steps))
-        marks += _act(lm, steps, [lm.chat.no_thought] * len(steps))
-    likelihood = fmean(float(score.mean().exp()) for score in scores)
-    return MetricsAndSamples({"likelihood_logged": likelihood} | _accuracies(marks))
+    loss = SFTLoss(lm, think=False)
+
+    def measure(steps: TensorDictBase) -> dict[str, list[Any]]:
+        return {
+            "likelihoods": [float(score.mean().exp()) for score in lm.score(loss.spans(steps))],
+            "marks": _act(lm, steps, [lm.chat.no_thought] * len(steps)),
+        }
+
+    found = _columns(replay_steps(episodes, settings), LoggedPolicy(), measure, ranks)
+    likelihood = fmean(found["likelihoods"])
+    return MetricsAndSamples({"likelihood_logged": likelihood} | _accuracies(found["marks"]))
 
 
 def score_thoughts(
@@ -147,6 +172,7 @@ def score_thoughts(
     *,
     examples: Sequence[WorkedExample] = (),
     hindsight: Proposer | None = None,
+    ranks: ProcessGroup = ALONE,
 ) -> MetricsAndSamples:
     """How an agent that thinks acts, and the logged actions' likelihood after each kind of thought.
 
@@ -162,23 +188,32 @@ def score_thoughts(
     if hindsight is not None:
         copy = TensorDictModule(lambda x: x, ["candidate_log_reward"], ["hindsight_log_reward"])
         modules[:0] = hindsight, scorer, copy
-    env, marks = replay_steps(episodes, settings), list[Marks]()
-    figures: defaultdict[str, list[float]] = defaultdict(list)
-    states, thoughts, shown = list[Conversation](), list[Thought](), list[Record]()
-    for steps in play(env, TensorDictSequential(*modules)):
-        figures["likelihood_swapped"] += _swapped(lm, steps, thoughts)
-        states += map(lm.chat.visible, get_objects(steps, "observation"))
-        thoughts += (own := [reply.thought for reply in get_objects(steps, "action")])
-        marks += _act(lm, steps, [thought.tokens for thought in own])
-        shown += step_samples(steps) if len(shown) < STEPS else []
-        for name, key in _FIGURES.items():
-            figures[name] += steps.get(key, torch.zeros(0)).exp().flatten().tolist()
-    metrics = {name: fmean(values) for name, values in figures.items() if values}
+    earlier, shown = list[Thought](), list[Record]()
+
+    def measure(steps: TensorDictBase) -> dict[str, list[Any]]:
+        swapped = _swapped(lm, steps, earlier)
+        earlier[:] = thoughts = [reply.thought for reply in get_objects(steps, "action")]
+        shown.extend(samples := step_samples(steps) if len(shown) < STEPS else [])
+        logs = {name: steps.get(key, torch.zeros(0)) for name, key in _FIGURES.items()}
+        return {name: each.exp().flatten().tolist() for name, each in logs.items()} | {
+            "likelihood_swapped": swapped,
+            "states": list(map(lm.chat.visible, get_objects(steps, "observation"))),
+            "thoughts": thoughts,
+            "marks": _act(lm, steps, [thought.tokens for thought in thoughts]),
+            "samples": samples,
+        }
+
+    env, policy = replay_steps(episodes, settings), TensorDictSequential(*modules)
+    found = _columns(env, policy, measure, ranks)
+    metrics = {
+        name: fmean(found[name]) for name in ("likelihood_swapped", *_FIGURES) if found[name]
+    }
     if (swapped := metrics.get("likelihood_swapped")) is not None:
         metrics["thought_dependence"] = dependence(metrics["likelihood_state"], swapped)
-    pairs = [(state, thought.text) for state, thought in zip(states, thoughts, strict=True)]
-    metrics |= thought_metrics(thoughts) | grounding(pairs, examples)
-    return MetricsAndSamples(metrics | _accuracies(marks), {"steps": shown[:STEPS]})
+    pairs = list(zip(found["states"], (thought.text for thought in found["thoughts"]), strict=True))
+    metrics |= thought_metrics(found["thoughts"]) | grounding(pairs, examples)
+    metrics |= _accuracies(found["marks"])
+    return MetricsAndSamples(metrics, {"steps": found["samples"][:STEPS]})
 
 
 def live_rows(lm: LanguageModel) -> int:
@@ -212,8 +247,8 @@ def validation_env(
     return unseen_tasks_env(live.value, seen, episodes=live.env_episodes, rows=rows, **setup)
 
 
-def play_validation(agent: Agent, env: WorldEnv) -> MetricsAndSamples:
-    result = evaluate(env, agent)
+def play_validation(agent: Agent, env: WorldEnv, ranks: ProcessGroup) -> MetricsAndSamples:
+    result = evaluate_on_ranks(env, agent, ranks)
     names = ("success_rate", "mean_return", "mean_turns", "faults", "score", "thought_true")
     metrics = {name: value for name in names if (value := getattr(result, name)) is not None}
     metrics["episodes"] = len(result.transcripts)

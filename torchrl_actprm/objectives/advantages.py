@@ -55,15 +55,21 @@ class TurnEstimator(Renamable, ValueEstimatorBase):
         self.out_keys.append("old_log_probs")
         self.critic, self.estimator, self.normalize = critic, stock, normalize
 
-    def _estimate(self, batch: TensorDictBase, weight: Tensor | float) -> TensorDictBase:
-        """Run the stock estimator on a valued batch. Its advantages hold ``weight`` as a factor."""
+    def _estimate(self, batch: TensorDictBase) -> TensorDictBase:
+        """Run the stock estimator on a valued batch."""
         done = batch["next", "done"].clone()
         done[..., :-1, :] |= faults(batch)[..., 1:, :]  # A turn is cut off from a world's fault.
         found = self.estimator(batch.copy().set(("next", "done"), done))
-        live = learnable(batch)
-        advantage = found["advantage"] * live
-        batch["advantage"] = standardised(advantage, weight * live) if self.normalize else advantage
-        return batch.set("value_target", found["value_target"] * live)
+        for key in ("advantage", "value_target"):
+            batch[key] = found[key] * learnable(batch)
+        return self.standardise(batch) if self.normalize else batch
+
+    def standardise(self, batch: TensorDictBase) -> TensorDictBase:
+        """What ``normalize`` does, for batches that were estimated apart and then joined."""
+        weight = learnable(batch).float()
+        if isinstance(self.estimator, VTrace):  # Its advantages hold the clipped ratio as a factor.
+            weight *= batch["rho"].clamp(max=self.estimator.rho_thresh)
+        return batch.set("advantage", standardised(batch["advantage"], weight))
 
     def value_estimate(self, tensordict: TensorDictBase, *args: Any, **kwargs: Any) -> Tensor:
         """The ``value_target``, without a change to the batch."""
@@ -107,7 +113,7 @@ class TurnGAE(TurnEstimator):
         check_batch(tensordict)
         self.critic.value_batch(tensordict)
         keep_behaviour_log_probs(tensordict)
-        return self._estimate(tensordict, 1.0)
+        return self._estimate(tensordict)
 
 
 class TurnVTrace(TurnEstimator):
@@ -172,4 +178,4 @@ class TurnVTrace(TurnEstimator):
         current = ratios.current_log_probs(self.critic.lm, tensordict, score)
         tensordict["old_log_probs"] = stack_objects(current, tensordict.shape)
         rho = (ratios.totals(current, tensordict) - tensordict["action_log_prob"]).exp()
-        return self._estimate(tensordict.set("rho", rho), rho.clamp(max=self.estimator.rho_thresh))
+        return self._estimate(tensordict.set("rho", rho))

@@ -15,6 +15,7 @@ from torchrl_actprm.data.resumable import ResumableFile
 from torchrl_actprm.data.traces import lines_of
 from torchrl_actprm.endpoint.urls import is_url
 from torchrl_actprm.relabeling.job import Episodes, RelabelJob
+from torchrl_actprm.relabeling.relabeller import Relabeller
 from torchrl_actprm.runs import migrations
 from torchrl_actprm.settings.recipe import Recipe
 from torchrl_actprm.settings.relabel import RelabelSettings
@@ -46,6 +47,11 @@ class OutputForm:
     view: View = "state"
     inline: bool = False
 
+    def load(self, job: RelabelJob, episodes: Episodes) -> Relabeller:
+        """The job's models, set to write this form."""
+        options = {"top_k": self.top_k, "only_missing": self.only_missing, "scores": self.scores}
+        return job.load(episodes, **options)
+
 
 def relabel_file(
     job: RelabelJob,
@@ -68,9 +74,7 @@ def relabel_file(
         named = map(job.settings.options().get, ("teacher", "scorer"))
         migrations.upgrade_progress(output, (lm.folder, lm.model.name_or_path, *named))
         identity = job.identity() | {"logs": digest.hexdigest(), "output": [*vars(form).values()]}
-        relabeller = job.load(
-            episodes, top_k=form.top_k, only_missing=form.only_missing, scores=form.scores
-        )
+        relabeller = form.load(job, episodes)
         output.begin(identity)
         if job.progress and (done := output.progress["episodes"]):
             note(f"Going on after {done} of {count} episodes.")

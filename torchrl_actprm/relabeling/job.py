@@ -4,10 +4,12 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
+from functools import cache
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from torchrl_actprm._errors import at
+from torchrl_actprm._process_group import ALONE, ProcessGroup
 from torchrl_actprm._progress import note, progress_bar
 from torchrl_actprm.data import Conversation, Episode, read_examples
 from torchrl_actprm.data.resumable import ResumableFile
@@ -25,6 +27,7 @@ from torchrl_actprm.relabeling.relabeller import Relabeller
 from torchrl_actprm.runs.resume import digest
 from torchrl_actprm.settings.relabel import LocalTeacher, Quotes, RelabelSettings, ServedTeacher
 
+T = TypeVar("T")
 Episodes = Callable[[], Iterable[Episode]]
 _IDENTITY_OPTIONS = (
     *("teacher", "teacher_model", "teacher_history", "frozen_hindsight", "temperature"),
@@ -48,6 +51,7 @@ class RelabelJob:
         proposer: takes the teacher's place.
         reward: takes the place of the settings' reward and scorer.
         progress: whether to show progress on stderr.
+        ranks: they share the steps. The first writes the file, inside :meth:`run`.
     """
 
     lm: LanguageModel
@@ -56,6 +60,7 @@ class RelabelJob:
     proposer: Proposer | None = None
     reward: ThoughtReward | None = None
     progress: bool = False
+    ranks: ProcessGroup = ALONE
 
     def identity(self) -> Record:
         """Everything other than the logs that the thoughts depend on, as JSON values."""
@@ -103,14 +108,20 @@ class RelabelJob:
         return Relabeller(
             sampler=proposer,
             scorer=scorer,
-            num_envs=rows,
+            num_envs=rows * self.ranks.world_size,
             calls_only=settings.steps.calls_only,
             max_turns=settings.steps.max_turns,
             workers=0 if settings.ray is None else settings.ray.workers,
             ray=None if settings.ray is None else settings.ray.value,
             served_size=size,
+            ranks=self.ranks,
             **output,
         )
+
+    def run(self, work: Callable[[], T], load: Callable[[], Relabeller]) -> T:
+        """Rank 0 does the ``work``. The others ``load`` their models once it has steps for them."""
+        loaded = cache(load)
+        return self.ranks.run_on_rank_zero(work, lambda share: loaded().label_next(share))
 
     def write(
         self,

@@ -6,7 +6,6 @@ only in how they train can share a folder. Labels that a limit cut short stay un
 ``ResumableFile``, and the next run that has the time goes on with them.
 """
 
-import gc
 import json
 import math
 import time
@@ -15,8 +14,6 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-
-import torch
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._files import locked, private_folder, write_versioned
@@ -30,7 +27,7 @@ from torchrl_actprm.data.traces import lines_of
 from torchrl_actprm.data.values import Record, dumps
 from torchrl_actprm.envs.replay import steps_of
 from torchrl_actprm.relabeling.job import RelabelJob
-from torchrl_actprm.relabeling.relabeller import Label, with_labels
+from torchrl_actprm.relabeling.relabeller import Label, Relabeller, with_labels
 from torchrl_actprm.runs import migrations
 from torchrl_actprm.runs.resume import digest
 
@@ -136,8 +133,11 @@ class LabelsFolder:
             affordable = not is_begun or labelling_cost(self._folder)["tokens"] < tokens
             if not self._file.exists() and affordable:
                 self._label(job, time.monotonic() + seconds, tokens)
-                gc.collect()  # The teacher must be gone before training needs its memory.
-                torch.cuda.empty_cache()
+
+    def load(self) -> Relabeller:
+        """Load the job's models."""
+        relabeller = self._job.load(lambda: self._episodes, scores=True)
+        return replace(relabeller, top_k=relabeller.sampler.num_thoughts)
 
     def _label(self, job: Record, deadline: float, most_tokens: float) -> None:
         start, cost, settings = time.monotonic(), labelling_cost(self._folder), self._job.settings
@@ -146,10 +146,8 @@ class LabelsFolder:
         models = (self._job.lm.folder, *map(settings.options().get, ("teacher", "scorer")))
         migrations.upgrade_progress(output, models)
         output.begin(job)
-        relabeller = self._job.load(lambda: self._episodes, scores=True)
-        relabeller = replace(relabeller, top_k=relabeller.sampler.num_thoughts)
         batches = self._job.write(
-            relabeller,
+            self.load(),
             lambda: map(_bare, self._episodes),
             output,
             partial(lines_of, view="state", inline=False),
@@ -164,4 +162,3 @@ class LabelsFolder:
                 is_whole = output.progress["episodes"] == len(self._episodes)
                 if not is_whole and (now >= deadline or tokens >= most_tokens):
                     break
-        self._job.lm.forget()

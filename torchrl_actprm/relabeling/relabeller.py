@@ -5,13 +5,14 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 
 from torchrl_actprm._errors import ActPRMError, check_range, require
+from torchrl_actprm._process_group import ALONE, ProcessGroup
 from torchrl_actprm._progress import progress_bar
 from torchrl_actprm._seeds import derive_seed
 from torchrl_actprm._tensordicts import get_objects, stack_objects
@@ -80,6 +81,7 @@ class Relabeller:
 
     Args:
         served_size: the parameters of a served teacher. By default, as many as the scorer's model.
+        ranks: they share each batch of steps. All but the first call ``label_next`` when asked.
     """
 
     sampler: Proposer
@@ -93,6 +95,7 @@ class Relabeller:
     workers: int = 0
     ray: str | None = None
     served_size: float | None = None
+    ranks: ProcessGroup = ALONE
 
     def __post_init__(self) -> None:
         check_range("num_envs", self.num_envs, 1)
@@ -100,6 +103,8 @@ class Relabeller:
         check_range("workers", self.workers, 0)
         if (self.workers > 0) != (self.ray is not None):
             raise ActPRMError("workers and ray go together here, as in --workers 2 --ray local")
+        if self.ray is not None and self.ranks.world_size > 1:
+            raise ActPRMError("under torchrun the ranks share the steps; leave out workers and ray")
         if self.ray is not None:
             require("ray")
 
@@ -145,7 +150,11 @@ class Relabeller:
         return Label(work.number, index, thought, dumps(extra))
 
     @torch.no_grad()
-    def _step(self, works: Sequence[_OpenEpisode]) -> None:
+    def label_next(self, works: Sequence[_OpenEpisode]) -> tuple[list[Label], float]:
+        """The label of each episode's next step, and the tokens that they cost."""
+        if not works:
+            return [], 0.0
+        before = self._tokens()
         size, places = [len(works)], [work.steps[0] for work in works]
         pairs = list(zip(works, places, strict=True))
         states = [Conversation(tuple(w.shown[:i]), tools=w.episode.tools) for w, i in pairs]
@@ -157,8 +166,8 @@ class Relabeller:
             rollout=torch.zeros(*size, 1, dtype=torch.int64),
             batch_size=size,
         )
-        for (work, i), step in zip(pairs, self.scorer(self.sampler(batch)).unbind(0), strict=True):
-            work.add(self._label(work, i, step))
+        steps = zip(pairs, self.scorer(self.sampler(batch)).unbind(0), strict=True)
+        return [self._label(work, i, step) for (work, i), step in steps], self._tokens() - before
 
     def stream(
         self, episodes: Iterable[Episode], *, skip: int = 0, known: Iterable[Any] = ()
@@ -198,15 +207,16 @@ class Relabeller:
                 continue
             if not begun:
                 return
-            before, finished, latest = self._tokens(), [], begun[-1].number
-            if active:
-                self._step(active)
+            finished, latest = [], begun[-1].number
+            labels, costs = zip(*self.ranks.delegate(active, self.label_next), strict=True)
+            for work, label in zip(active, chain(*labels), strict=True):
+                work.add(label)
             while begun and not begun[0].steps:
                 work = begun.popleft()
                 finished.append(with_labels(work.episode, work.labels))
             unfinished = [label for work in begun for label in work.labels]
             unfinished += (label for label in known if label.episode > latest)
-            yield Progress(finished, unfinished, len(active), self._tokens() - before)
+            yield Progress(finished, unfinished, len(active), sum(costs))
 
 
 def relabel(

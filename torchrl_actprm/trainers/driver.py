@@ -16,6 +16,7 @@ import torch
 from torchrl.checkpoint import GlobalRNGState
 
 from torchrl_actprm._errors import ActPRMError, ActPRMWarning
+from torchrl_actprm._process_group import ProcessGroup
 from torchrl_actprm._progress import duration, note, progress_bar
 from torchrl_actprm.envs.serialization import pack, unpack
 from torchrl_actprm.evaluation.collapse import CollapseCheck
@@ -24,7 +25,6 @@ from torchrl_actprm.runs import checkpoints
 from torchrl_actprm.runs.budget import Amounts, Budget
 from torchrl_actprm.runs.divergence import check_failure, check_validation
 from torchrl_actprm.runs.monitor import Metrics, RunMonitor
-from torchrl_actprm.runs.process_group import ProcessGroup
 from torchrl_actprm.runs.ranking import competes
 from torchrl_actprm.runs.samples import is_kept
 from torchrl_actprm.runs.signals import SafeStop
@@ -94,6 +94,7 @@ class TrainingDriver:
         self._loop, self._settings, self._optimizer, state = loop, settings, optimizer, self.state
         if checkpoint is None:
             self._process_group.broadcast_from_rank_zero(self._weights())
+            self._lm.version = max(self._process_group.gather(self._lm.version))
         else:
             self._restore(checkpoint)
         self._counted, self._clock = usage_of(self._lm), time.monotonic()
@@ -174,7 +175,7 @@ class TrainingDriver:
         every = settings.eval_every or EVAL_EVERY
         scheduled, ending = state.update % every == 0, self._ending()
         if validating := state.validated < state.update and (scheduled or ending is not None):
-            metrics = self._process_group.run_on_rank_zero(self._validate)
+            metrics = self._validate()
             state.validated = state.update
             if scheduled and competes(state.update, metrics):
                 state.record_validation(metrics, settings.patience, settings.until.min_loss)
@@ -207,9 +208,9 @@ class TrainingDriver:
         with self.stop.allowed():
             found = self._loop.validate(update := self.state.update)
         check_validation(self._lm, update, found.metrics.values())
-        cast(RunMonitor, self._monitor).validated(
-            found, update=update, stage=self.state.stage, critic=self._loop.critic
-        )
+        if self._monitor is not None:
+            stage, critic = self.state.stage, self._loop.critic
+            self._monitor.validated(found, update=update, stage=stage, critic=critic)
         return found.metrics
 
     def _capture_state(self) -> None:

@@ -12,10 +12,10 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchrl_actprm._errors import ActPRMWarning, ErrorHint
+from torchrl_actprm._process_group import ProcessGroup
 from torchrl_actprm.lm.memory import out_of_memory_hint
 from torchrl_actprm.lm.model import LanguageModel
 from torchrl_actprm.modules.critic import Critic
-from torchrl_actprm.runs.process_group import ProcessGroup
 from torchrl_actprm.settings.common import TrainingSettings
 from torchrl_actprm.trainers.rate_search import find_learning_rate
 

@@ -210,7 +210,5 @@ def check_optimizer(recipe: Recipe, optimizer: object | None, scheduler: object 
 def check_stages(recipe: Recipe, *, distributed: bool) -> None:
     recipe.check_extras()
     for stage in recipe.stages:
-        if distributed and isinstance(stage, RLSettings):
-            raise ActPRMError("rl has one learner; start it without torchrun, and with --workers")
-        if distributed and isinstance(stage, ActPRMSettings) and stage.workers is not None:
+        if distributed and stage.options().get("workers"):
             raise ActPRMError("under torchrun each rank collects for itself; leave out workers")

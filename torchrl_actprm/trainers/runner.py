@@ -1,5 +1,6 @@
 """Carrying out a recipe: one stage after another, in one run that can be resumed."""
 
+import gc
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -222,16 +223,21 @@ class RecipeRunner:
         if is_resumed:  # The labels' own tokens are among those that the run has spent.
             budget = replace(budget, began=budget.began._replace(tokens=0))
 
+        own: dict[str, Any] = {"proposer": inputs.proposer, "reward": inputs.reward}
+        ranks = inputs.process_group
+        job = RelabelJob(lm=inputs.lm, settings=settings, progress=self.show, ranks=ranks, **own)
+        labels = LabelsFolder(folder, job, logs.train)
+
         def work() -> tuple[KeptSteps, dict[str, Any]]:
-            own: dict[str, Any] = {"proposer": inputs.proposer, "reward": inputs.reward}
-            job = RelabelJob(lm=inputs.lm, settings=settings, progress=self.show, **own)
-            labels = LabelsFolder(folder, job, logs.train)
             if fill and not (is_resumed and labels.is_finished):
                 with self.driver.stop.allowed():
                     labels.fill(seconds=budget.left.seconds, tokens=budget.left.tokens)
             return keep_steps(labels.read(), settings, logs.judge), labelling_cost(folder)
 
-        kept, cost = inputs.process_group.run_on_rank_zero(work)
+        kept, cost = job.run(work, labels.load)
+        inputs.lm.forget()
+        gc.collect()  # The teacher must be gone before training needs its memory.
+        torch.cuda.empty_cache()
         self.inputs = replace(self.inputs, labelled=kept.episodes)
         if is_resumed and kept.figures["steps"] == state.labelled_steps:
             return

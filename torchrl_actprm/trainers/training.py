@@ -11,6 +11,7 @@ from torchrl.record.loggers import Logger
 
 from torchrl_actprm._errors import ActPRMError
 from torchrl_actprm._files import PathLike
+from torchrl_actprm._process_group import join_process_group
 from torchrl_actprm._progress import note
 from torchrl_actprm.data import Episode
 from torchrl_actprm.lm import LanguageModel
@@ -20,7 +21,6 @@ from torchrl_actprm.runs import checkpoints
 from torchrl_actprm.runs.folder import Run
 from torchrl_actprm.runs.monitor import RunMonitor
 from torchrl_actprm.runs.preflight import check_context, check_template, describe_memory
-from torchrl_actprm.runs.process_group import join_process_group
 from torchrl_actprm.runs.record import has_record, read_record
 from torchrl_actprm.runs.resume import (
     describe,

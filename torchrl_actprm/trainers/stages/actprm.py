@@ -81,6 +81,7 @@ class ActPRMLoop(Loop):
                 self.settings,
                 examples=self.logs.examples,
                 hindsight=hindsight,
+                ranks=self.inputs.process_group,
             )
         return found | self.inputs.play(think=True) if update else found
 

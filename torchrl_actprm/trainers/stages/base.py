@@ -8,13 +8,13 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from torchrl_actprm._process_group import ProcessGroup
 from torchrl_actprm.data import Episode
 from torchrl_actprm.envs.world import WorldEnv
 from torchrl_actprm.evaluation.validation import live_rows, play_validation, validation_env
 from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import Agent, Critic, Proposer, ThoughtReward
 from torchrl_actprm.objectives import TurnGAE, TurnVTrace
-from torchrl_actprm.runs.process_group import ProcessGroup
 from torchrl_actprm.runs.samples import MetricsAndSamples
 from torchrl_actprm.settings.common import (
     EVAL_TEMPERATURE,
@@ -71,7 +71,8 @@ class StageInputs:
             return MetricsAndSamples()
         tools, rows = self.logs.record["tools"], live_rows(self.lm)
         env = validation_env(self.live, tools=tools, trained=self.logs.train, rows=rows)
-        return play_validation(Agent(self.lm, temperature=EVAL_TEMPERATURE, **acting), env)
+        agent = Agent(self.lm, temperature=EVAL_TEMPERATURE, **acting)
+        return play_validation(agent, env, self.process_group)
 
 
 class Loop(ABC):
@@ -99,7 +100,7 @@ class Loop(ABC):
 
     @abstractmethod
     def validate(self, update: int) -> MetricsAndSamples:
-        """Measure the model, after this many updates of the run."""
+        """Measure the model, after this many updates of the run. The ranks share the work."""
 
     def close(self) -> None:  # noqa: B027
         """Let go of its worlds."""
@@ -118,10 +119,10 @@ def updates_per_pass(episodes: Sequence[Episode], settings: LogSettings) -> floa
 
 
 def make_estimator(
-    critic: Critic, settings: WithCritic | None, gamma: float, *, normalize: bool = False
+    critic: Critic, settings: WithCritic | None, gamma: float
 ) -> TurnGAE | TurnVTrace:
     if isinstance(settings, VTrace):
         clips = {"rho_thresh": settings.rho_thresh, "c_thresh": settings.c_thresh}
-        return TurnVTrace(critic, gamma=gamma, normalize=normalize, **clips)
+        return TurnVTrace(critic, gamma=gamma, **clips)
     assert isinstance(settings, GAE)
-    return TurnGAE(critic, gamma=gamma, lmbda=settings.lmbda, normalize=normalize)
+    return TurnGAE(critic, gamma=gamma, lmbda=settings.lmbda)

@@ -7,13 +7,13 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
 
+from torchrl_actprm._process_group import ProcessGroup
 from torchrl_actprm.collectors.resumable import ResumableCollector
 from torchrl_actprm.data import Episode
 from torchrl_actprm.envs.replay import LogReplayEnv
 from torchrl_actprm.modules import ActionScorer, Proposer
 from torchrl_actprm.modules.rewards import ModelReward
 from torchrl_actprm.relabeling.parts import weighted_tokens
-from torchrl_actprm.runs.process_group import ProcessGroup
 from torchrl_actprm.settings.actprm import ActPRMSettings
 
 Weigh = Callable[[TensorDictBase], TensorDictBase | None]

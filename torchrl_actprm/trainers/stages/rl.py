@@ -1,4 +1,8 @@
-"""The online RL loop."""
+"""The online RL loop.
+
+Under ``torchrun`` each rank plays its own rows, and then all of them hold the whole batch. They
+share its passes through the model, and so make the update that one process would.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +18,7 @@ from torchrl_actprm.collectors.lag import lag
 from torchrl_actprm.collectors.late import joined
 from torchrl_actprm.collectors.resumable import ResumableCollector
 from torchrl_actprm.envs import ConversationReward
+from torchrl_actprm.envs.base import base_env
 from torchrl_actprm.envs.flags import faults, learnable
 from torchrl_actprm.envs.world import WorldEnv
 from torchrl_actprm.evaluation.metrics import rl_metrics
@@ -54,7 +59,10 @@ class RLLoop(Loop):
             "think": settings.acting.think,
             "decoding": settings.acting.decoding,
         }
-        self.world = self.make_world()
+        self.ranks = ranks = inputs.process_group
+        num_envs = math.ceil(settings.num_envs / ranks.world_size)
+        self.world = self.make_world(num_envs=num_envs)
+        base_env(self.world).spread(ranks)
         self.states_success = self.world.states_success  # As declared: workers play their copies.
         if inputs.attempt and not self.world.replayable:  # So that no action is taken twice.
             self.world.set_seed(derive_seed(settings.seed, "resumed", inputs.attempt))
@@ -67,7 +75,7 @@ class RLLoop(Loop):
         self.collector = ResumableCollector(
             self.world,
             Agent(lm, temperature=settings.acting.temperature, seed=settings.seed, **self.acting),
-            frames_per_batch=settings.frames_per_batch,
+            frames_per_batch=settings.frames_per_batch // settings.num_envs * num_envs,
             **{key: options[key] for key in collection if key in options},
         )
         self.estimate, self.memory = self._estimator(), _LearnerState(settings.seed)
@@ -80,14 +88,15 @@ class RLLoop(Loop):
 
     def updates(self, optimizer: Optimizer, done: int) -> Updates:
         settings, memory = self.settings, self.memory
-        batches = _estimated(_filled(self.collector, settings.turns_per_update), self.estimate)
+        of_all_ranks = map(self._joined, self.collector)
+        batches = _estimated(_filled(of_all_ranks, settings.turns_per_update), self.estimate)
         with self.collector:
             for update, (turns, episodes, lost) in enumerate(batches, done):
                 memory.versions.add(self.inputs.lm.version)  # Turns age as they wait for a group.
                 turns["policy_lag"] = lag(turns["weight_version"], memory.versions)
                 self.loss.critic_only = update < settings.options().get("critic_warmup", 0)
                 steps = [
-                    optimizer.step(self.loss.backward(minibatch), len(minibatch))
+                    self._step(optimizer, minibatch)
                     for minibatch in minibatches(turns, settings, memory.generator)
                 ]
                 metrics = rl_metrics(turns, episodes, torch.stack(steps).mean(0))
@@ -95,6 +104,18 @@ class RLLoop(Loop):
                 if not (self.states_success or memory.has_won):  # It may have no wins at all.
                     metrics.pop("episode_success", None)
                 yield MetricsAndSamples(metrics | {"faults": lost}, {"turns": turn_samples(turns)})
+
+    def _joined(self, batch: TensorDictBase) -> TensorDictBase:
+        """The rows of all the ranks."""
+        return batch if self.ranks.world_size == 1 else torch.cat(self.ranks.gather(batch))
+
+    def _step(self, optimizer: Optimizer, minibatch: TensorDictBase) -> TensorDictBase:
+        """Each rank takes a share. The mean of the ranks' losses is that of the minibatch."""
+        own = minibatch[self.ranks.share(len(minibatch))]
+        losses = self.loss.backward(own if len(own) else minibatch[:1])  # That one weighs nothing.
+        return optimizer.step(
+            losses * (len(own) * self.ranks.world_size / len(minibatch)), len(own)
+        )
 
     def validate(self, update: int) -> MetricsAndSamples:
         if self.inputs.live is not None:
@@ -106,7 +127,8 @@ class RLLoop(Loop):
         )
         if lm.folder is not None:
             tasks.leave_out(trained_tasks(lm.folder).has_id)
-        found = play_validation(Agent(lm, temperature=EVAL_TEMPERATURE, **self.acting), tasks)
+        agent = Agent(lm, temperature=EVAL_TEMPERATURE, **self.acting)
+        found = play_validation(agent, tasks, self.ranks)
         if self.settings.acting.reward is not None:  # The user's own measure picks the best model.
             found.metrics["return_with_reward"] = found.metrics["mean_return"]
         return found
@@ -123,9 +145,13 @@ class RLLoop(Loop):
                 rollouts=settings.rollouts,
                 min_turns=settings.turns_per_update,
             )
-        return make_estimator(
-            self.critic, settings.critic, settings.gamma, normalize=settings.normalize
-        )
+        estimator = make_estimator(self.critic, settings.critic, settings.gamma)
+
+        def estimate(batch: TensorDictBase) -> TensorDictBase:
+            batch = self._joined(estimator(batch[self.ranks.share(len(batch))]))
+            return estimator.standardise(batch) if settings.normalize else batch
+
+        return estimate
 
 
 def _filled(batches: Iterable[TensorDictBase], turns: int) -> Iterator[TensorDictBase]:

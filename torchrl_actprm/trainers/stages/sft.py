@@ -59,10 +59,11 @@ class SFTLoop(Loop):
 
     def validate(self, update: int) -> MetricsAndSamples:
         lm, held_out, found = self.inputs.lm, self.logs.held_out, MetricsAndSamples()
+        ranks, examples = self.inputs.process_group, self.logs.examples
         if held_out and self.think:
-            found = score_thoughts(lm, held_out, self.settings, examples=self.logs.examples)
+            found = score_thoughts(lm, held_out, self.settings, examples=examples, ranks=ranks)
         elif held_out:
-            found = score_actions(lm, held_out, self.settings)
+            found = score_actions(lm, held_out, self.settings, ranks)
         return found | self.inputs.play(think=self.think) if update else found
 
     def _probe(self) -> Callable[[], float]:

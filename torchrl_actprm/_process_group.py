@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +15,15 @@ from torch import Tensor
 from torchrl_actprm._errors import ActPRMError
 
 T = TypeVar("T")
-_PATIENCE = timedelta(hours=12)  # The others wait while the first validates.
+Item = TypeVar("Item")
+_PATIENCE = timedelta(hours=12)  # One rank's share of a validation may take much the longest.
+
+
+@dataclass(frozen=True)
+class _Shares:
+    """Rank 0's items, for each rank to work on its own share of."""
+
+    items: Sequence[Any]
 
 
 @dataclass(frozen=True)
@@ -32,25 +41,63 @@ class ProcessGroup:
             dist.all_gather_object(values, value, self.objects)
         return values
 
-    def run_on_rank_zero(self, work: Callable[[], T]) -> T:
-        """Rank 0 does the work. Every rank gets its result, or its ``ActPRMError``."""
+    def share(self, count: int) -> slice:
+        """This rank's part of so many items. The parts are in order, and differ by one at most."""
+        return slice(*(-(-count * rank // self.world_size) for rank in (self.rank, self.rank + 1)))
+
+    def run_on_each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. If one raises an ``ActPRMError``, they all do."""
+        if self.world_size == 1:
+            return [work()]
+        outcomes = self._send_outcome(work, self.gather)
+        if errors := [each for each in outcomes if isinstance(each, ActPRMError)]:
+            raise errors[0]
+        return outcomes
+
+    def run_on_rank_zero(
+        self, work: Callable[[], T], assist: Callable[[Sequence[Any]], object] | None = None
+    ) -> T:
+        """Rank 0 does the work. Every rank gets its result, or its ``ActPRMError``.
+
+        The work may :meth:`delegate` items. The other ranks then give their share to ``assist``.
+        """
         if self.world_size == 1:
             return work()
-        outcome: list[Any] = [None]
-        if self.rank == 0:
-            try:
-                outcome = [work()]
-            except ActPRMError as error:
-                outcome = [error]
-            except BaseException:
-                with suppress(RuntimeError):  # The others may have gone first.
-                    stopped = [ActPRMError("the first rank has stopped")]
-                    dist.broadcast_object_list(stopped, 0, self.objects)
-                raise
-        dist.broadcast_object_list(outcome, 0, self.objects)
-        if isinstance(outcome[0], ActPRMError):
-            raise outcome[0]
-        return outcome[0]
+        outcome = self._send_outcome(work if self.rank == 0 else lambda: None, self._broadcast)
+        while isinstance(outcome, _Shares):
+            assert assist is not None
+            with suppress(ActPRMError):  # Rank 0 gets it too, and sends it on as the outcome.
+                self._work_on(outcome.items, assist)
+            outcome = self._broadcast(None)
+        if isinstance(outcome, ActPRMError):
+            raise outcome
+        return outcome
+
+    def delegate(self, items: Sequence[Item], work: Callable[[Sequence[Item]], T]) -> list[T]:
+        """Inside :meth:`run_on_rank_zero`: each rank's result for its share of the items."""
+        self._broadcast(_Shares(items))
+        return self._work_on(items, work)
+
+    def _work_on(self, items: Sequence[Item], work: Callable[[Sequence[Item]], T]) -> list[T]:
+        return self.run_on_each(lambda: work(items[self.share(len(items))]))
+
+    def _send_outcome(self, work: Callable[[], object], send: Callable[[Any], Any]) -> Any:
+        """Whatever becomes of the work, the ranks that wait for it hear of it."""
+        try:
+            outcome = work()
+        except ActPRMError as error:
+            outcome = error
+        except BaseException:
+            with suppress(RuntimeError):  # The others may have gone first.
+                send(ActPRMError(f"rank {self.rank} has stopped"))
+            raise
+        return send(outcome)
+
+    def _broadcast(self, value: Any) -> Any:
+        values = [value]
+        if self.world_size > 1:
+            dist.broadcast_object_list(values, 0, self.objects)
+        return values[0]
 
     def broadcast_from_rank_zero(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors if self.world_size > 1 else ():
@@ -71,22 +118,25 @@ class ProcessGroup:
             reduction.wait()
 
     def combine_metrics(self, own: dict[str, float]) -> dict[str, float]:
-        """Combine the ranks' metrics: sum ``steps``, and average the rest weighted by it."""
+        """Combine the ranks' metrics: sum any ``steps``, and average the rest weighted by it."""
         if self.world_size == 1:
             return own
         everyone, combined = self.gather(own), {}
         for name in dict.fromkeys(name for metrics in everyone for name in metrics):
             have = [metrics for metrics in everyone if name in metrics]
-            mean = sum(m[name] * m["steps"] for m in have) / sum(m["steps"] for m in have)
+            mean = fmean([m[name] for m in have], [m.get("steps", 1) for m in have])
             combined[name] = sum(m[name] for m in have) if name == "steps" else mean
         return combined
+
+
+ALONE = ProcessGroup()
 
 
 @contextmanager
 def join_process_group(device: torch.device, *, distributed: bool) -> Iterator[ProcessGroup]:
     """The process group, which is set up from ``torchrun``'s variables if need be."""
     if not distributed:
-        yield ProcessGroup()
+        yield ALONE
         return
     if own := not dist.is_initialized():
         if "RANK" not in os.environ:
