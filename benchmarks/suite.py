@@ -1,6 +1,6 @@
 """What ``actprm train``, with no flags, makes of each task's logs, beside cloning.
 
-pip install reasoning-gym
+pip install reasoning-gym textworld-express
 python benchmarks/suite.py [TASK ...] [--logs N] [--seeds N ...]
 python benchmarks/suite.py --table
 

@@ -3,7 +3,7 @@
 Each function in ``TASKS`` takes a number of logs and a seed, and returns that many training
 episodes, and test episodes. The test episodes do not depend on the seed.
 
-pip install reasoning-gym
+pip install reasoning-gym textworld-express
 python benchmarks/tasks.py babi16 --logs 400 train.jsonl test.jsonl
 """
 
@@ -11,6 +11,7 @@ import argparse
 import json
 import random
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import islice, pairwise
@@ -100,6 +101,31 @@ def path_star(logs: int, seed: int = 0, *, tests: int = TESTS) -> Split:
     """Reasoning Gym's path from the centre of a star, with three arms of four edges each."""
     sizes = {"degree": 3, "node_range": 100, "min_path_length": 4, "max_path_length": 4}
     return _reasoning_gym("path_star", logs, seed, tests, **sizes)
+
+
+def map_reader(logs: int, seed: int = 0, *, tests: int = TESTS) -> Split:
+    """TextWorldExpress's map reader (Jansen and Côté, 2023), by its gold paths. It needs Java.
+
+    Each log starts once the map has been read, and ends when the coin is taken.
+    """
+    from textworld_express import TextWorldExpressEnv
+
+    env = TextWorldExpressEnv()
+    env.load("mapreader", "numLocations=8,maxDistanceApart=3,maxDistractorItemsPerLocation=0")
+
+    def episode(fold: str, number: int) -> Episode:
+        seen, info = env.reset(seed=number, gameFold=fold, generateGoldPath=True)
+        path = env.getGoldActionSequence()
+        seen, messages = "\n".join([info["taskDescription"], env.step("read map")[0], seen]), []
+        for action in path[path.index("read map") + 1 : path.index("take coin") + 1]:
+            messages += [Message("user", seen.strip()), Message("assistant", action)]
+            seen = env.step(action)[0]
+        return Episode(tuple(messages), id=f"{fold}-{number}", task_id=f"{fold}-{number}")
+
+    with closing(env):
+        test = [episode("test", number) for number in range(tests)]
+        train = (episode("train", seed * 10**4 + number) for number in range(2 * logs))
+        return _unseen(train, test, logs), test
 
 
 def expert_logs(env: str, logs: int, seed: int = 0, *, tests: int = TESTS) -> Split:
@@ -194,6 +220,7 @@ TASKS: dict[str, Callable[..., Split]] = {
     **{f"babi{number}": partial(babi, number) for number in (2, 15, 16, 19)},
     "chain_sum": chain_sum,
     "path_star": path_star,
+    "map_reader": map_reader,
     "support_bot": support_bot,
 }
 

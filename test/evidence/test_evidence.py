@@ -49,6 +49,28 @@ def look_up(language, seed):
     return episode, [facts[0].strip(), facts[3].strip()]
 
 
+def in_the_plural(seed):
+    rng = random.Random(seed)
+    names, kinds, foods = (rng.sample(group, 3) for group in (ENGLISH[2], ENGLISH[1], ENGLISH[3]))
+    facts = [
+        *map("{} has a {}.".format, names, kinds),
+        *map("All {}s look {}.".format, kinds, foods),
+    ]
+    question = f" What colour has {names[0]}?"
+    return answered(" ".join(rng.sample(facts, 6)) + question, foods[0]), [facts[0], facts[3]]
+
+
+def route(seed):
+    """The action is in no quote, and follows from the words of two."""
+    rng = random.Random(seed)
+    a, b, c, d, e, f = rng.sample(["inn", "mill", "dock", "farm", "bank", "park"], 6)
+    ways = rng.choices(["road", "ferry"], k=5)
+    legs = zip([a, b, a, b, c], ways, [b, c, d, e, f], strict=True)
+    facts = [f"From {start} a {way} leads to {end}." for start, way, end in legs]
+    text = " ".join(rng.sample(facts, 5)) + f" How from {a} to {c}?"
+    return answered(text, "".join(way[0] for way in ways[:2])), facts[:2]
+
+
 def refund(seed):
     rng = random.Random(seed)
     order, card, other = (f"{letter}{rng.randrange(1000, 9999)}" for letter in "ACX")
@@ -139,6 +161,22 @@ def test_a_planted_chain_is_found_in_order(language):
     assert model.gain.nats == pytest.approx(math.log(3), abs=0.4)
     for episode, facts in (look_up(language, seed) for seed in range(100, 110)):
         assert [quote.text for quote in last_chain(model, episode).quotes] == facts
+
+
+@pytest.mark.slow
+def test_a_chain_links_a_word_to_its_plural():
+    model = EvidenceModel.fit(in_the_plural(seed)[0] for seed in range(60))
+    for episode, facts in map(in_the_plural, range(100, 110)):
+        assert [quote.text for quote in last_chain(model, episode).quotes] == facts
+
+
+@pytest.mark.slow
+def test_chains_explain_an_action_that_no_quote_states():
+    model = EvidenceModel.fit(route(seed)[0] for seed in range(60))
+    assert model.gain.nats == pytest.approx(math.log(4), abs=0.3)
+    for episode, facts in map(route, range(100, 110)):
+        assert facts[1] in (quotes := {q.text for q in last_chain(model, episode).quotes})
+        assert quotes <= set(facts)
 
 
 @pytest.mark.slow

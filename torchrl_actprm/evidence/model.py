@@ -11,6 +11,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from heapq import nlargest
+from itertools import starmap
+from operator import mul
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,12 +33,34 @@ _HELD_OUT_SHARE = 0.2
 _BEAM = (12, 12, 8, 4, 2, 1, 1, 1, 1, 1)
 _GUIDED_BEAM = 4  # How many more it keeps because they hold more of the action.
 _QUOTE_COST = 0.25  # In nats: what a quote must explain to be worth its tokens.
-# The prior's L2 penalty and a quote's cost, in each round of searching and fitting. The prior
-# starts stiff and quotes free, so that long chains last until the reader has learned to use them.
-_ROUNDS = ((10.0, 0.0), (1.0, 0.0), (0.25, _QUOTE_COST))
 _ITERATIONS, _L2 = 30, 0.25
+_NEAR_CERTAIN = -0.5  # A mean log-likelihood that no other start could much improve on.
 
 Step = tuple[Graph, Target]
+
+
+class _Round(NamedTuple):
+    """One search and fit: the L2 penalties of the prior and of the reader's words, and the cost."""
+
+    prior_l2: float = _L2
+    words_l2: float = _L2
+    quote_cost: float = 0.0
+
+
+class _Start(NamedTuple):
+    """A first guess at what kind of chain explains the logs. The fit finds only a local optimum."""
+
+    cue_bias: float
+    rounds: tuple[_Round, ...]
+
+
+# The prior starts stiff and quotes free, so that long chains last until the reader can use them.
+_STARTS = (
+    # The last quote states the action. A reader that was free would learn few logs by heart.
+    _Start(0.0, (_Round(10, 10), _Round(2, 2), _Round(1, 1, _QUOTE_COST))),
+    # The chain connects the terms of the request, and the action is worked out from its words.
+    _Start(3.0, (_Round(10), _Round(3), _Round(1, quote_cost=_QUOTE_COST))),
+)
 
 
 @dataclass(frozen=True)
@@ -141,6 +166,7 @@ class EvidenceModel:
     Args:
         vocabulary: the words of the logs, as ``fit`` counts them.
         reader: the model of an action, given a chain.
+        cue_bias: how much the prior, before any fitting, favours connecting the request's terms.
 
     Attributes:
         gain: what quoting gains on held-out tasks. If it does not help, every chain is empty.
@@ -157,7 +183,8 @@ class EvidenceModel:
         'Box 90 holds X907.'
     """
 
-    def __init__(self, vocabulary: Vocabulary, reader: Reader) -> None:
+    def __init__(self, vocabulary: Vocabulary, reader: Reader, cue_bias: float = 0.0) -> None:
+        self._cue_bias = cue_bias
         self._vocabulary, self._reader, self._weights = vocabulary, reader, Weights(1)
         self._prior: list[float] = []  # A copy of the weights, which the search reads faster.
         self.gain = Gain(0.0, math.inf, 0)
@@ -180,20 +207,29 @@ class EvidenceModel:
         sample = _sample(episodes, calls_only, rng)
         tasks = list(dict.fromkeys(task for _, _, task in sample))
         held_out = set(rng.sample(tasks, int(len(tasks) * _HELD_OUT_SHARE)))
-        states, actions, of_tasks = zip(*(s for s in sample if s[2] not in held_out), strict=True)
+        train = [(state, action) for state, action, task in sample if task not in held_out]
+        test = [(state, action) for state, action, task in sample if task in held_out]
+        of_tasks = [task for _, _, task in sample if task not in held_out]
+        states, actions = zip(*train, strict=True)
         vocabulary = Vocabulary.of(states, of_tasks)
-        model, plain = (cls(vocabulary, Reader(actions, of_tasks)) for _ in range(2))
-        train = [model._step(state, action) for state, action in zip(states, actions, strict=True)]
-        test = [model._step(state, action) for state, action, task in sample if task in held_out]
-        for penalty, cost in _ROUNDS:
-            model._maximise(model._marginal(train, cost), penalty)
-        if len(test) > 1:
-            plain._maximise(plain._reader.log_likelihoods([(*step, Walk()) for step in train]))
-            unquoted = plain._reader.log_likelihoods([(*step, Walk()) for step in test])
-            gains = model._marginal(test, 0.0)() - unquoted()
-            model.gain = Gain(gains.mean().item(), gains.std().item() / len(test) ** 0.5, len(test))
+        plain = cls(vocabulary, Reader(actions, of_tasks))
+        if len(test) < 2:
+            return plain
+        plain._maximise(plain._unquoted(train), _Round())
+        fits = []
+        for start in _STARTS:
+            model = cls(vocabulary, Reader(actions, of_tasks), start.cue_bias)
+            steps = list(starmap(model._step, train + test))
+            for each in start.rounds:
+                model._maximise(model._marginal(steps[: len(train)], each.quote_cost), each)
+            fits.append((model._marginal(steps[len(train) :], 0.0)(), model, steps, each))
+            if fits[-1][0].mean() > _NEAR_CERTAIN:
+                break
+        quoted, model, steps, last = max(fits, key=lambda fit: fit[0].mean())
+        gains = quoted - plain._unquoted(test)()
+        model.gain = Gain(gains.mean().item(), gains.std().item() / len(test) ** 0.5, len(test))
         if model.gain.helps:
-            model._maximise(model._marginal(train + test, _QUOTE_COST))
+            model._maximise(model._marginal(steps, last.quote_cost), last)
         model._weights.frozen = model._reader.weights.frozen = True
         return model
 
@@ -213,7 +249,12 @@ class EvidenceModel:
         return Chain(tuple(graph.units[unit] for unit in best), min(1.0, posteriors[best]))
 
     def _step(self, state: Conversation, action: Message) -> Step:
-        return Graph(state, self._vocabulary, self._weights), self._reader.target(action)
+        return Graph(state, self._vocabulary, self._weights, self._cue_bias), self._reader.target(
+            action
+        )
+
+    def _unquoted(self, steps: Iterable[tuple[Conversation, Message]]) -> Callable[[], Tensor]:
+        return self._reader.log_likelihoods([(*self._step(*step), Walk()) for step in steps])
 
     def _marginal(self, steps: Sequence[Step], quote_cost: float) -> Callable[[], Tensor]:
         """Search now, and return the steps' log-likelihoods as a function of the weights."""
@@ -225,7 +266,7 @@ class EvidenceModel:
         reader = self._reader.log_likelihoods(cases)
         return lambda: group_logsumexp(priors(self._weights.table) + reader() - costs, owners)
 
-    def _maximise(self, log_likelihoods: Callable[[], Tensor], prior_l2: float = _L2) -> None:
+    def _maximise(self, log_likelihoods: Callable[[], Tensor], penalties: _Round) -> None:
         reader = self._reader
         weights = [self._weights.table, reader.weights.table, reader.overlap, reader.gates]
         optimizer = torch.optim.LBFGS(
@@ -238,7 +279,8 @@ class EvidenceModel:
         def loss() -> Tensor:
             optimizer.zero_grad()
             squares = [each.square().sum() for each in weights]
-            value = prior_l2 * squares[0] + _L2 * sum(squares[1:]) - log_likelihoods().sum()
+            factors = penalties.prior_l2, penalties.words_l2, _L2, _L2
+            value = sum(map(mul, factors, squares)) - log_likelihoods().sum()
             value.backward()
             return value.detach()
 

@@ -44,6 +44,11 @@ class Vocabulary:
         known = frozenset(term for term, found in tasks_with.items() if len(found) >= least)
         return cls(known, frozenset(term for term in known if units_with[term] > count / 2))
 
+    def stem(self, term: str) -> str:
+        """A known word that the term only adds an ending to, as "cats" does, or else the term."""
+        stems = (term[:-cut] for cut in (1, 2) if len(term) - cut >= 3 and term.isalpha())
+        return next((stem for stem in stems if stem in self.known), term)
+
     def word(self, term: str) -> str:
         """The term itself if it is known, and otherwise its kind."""
         return term if term in self.known else "<word>" if term.isalpha() else "<code>"
@@ -86,13 +91,20 @@ class Walk:
 
 
 class Graph:
-    """The units of one state, and the moves between them, which are built as they are needed."""
+    """The units of one state, and the moves between them, which are built as they are needed.
 
-    def __init__(self, state: Conversation, vocabulary: Vocabulary, weights: Weights) -> None:
+    ``cue_bias`` favours, before any fitting, a link that reaches another term of the request.
+    """
+
+    def __init__(
+        self, state: Conversation, vocabulary: Vocabulary, weights: Weights, cue_bias: float = 0.0
+    ) -> None:
+        self._cue_bias = cue_bias
         self.state, self.vocabulary, self._weights = state, vocabulary, weights
         self.units = units(state)[-_MAX_UNITS:]
-        self.terms = [terms(unit.text) for unit in self.units]
-        self.places = {index: self._places(each) for index, each in enumerate(self.terms)}
+        spelt = [terms(unit.text) for unit in self.units]
+        self.places = {index: self._places(each) for index, each in enumerate(spelt)}
+        self.terms = [list(dict.fromkeys([*each, *map(vocabulary.stem, each)])) for each in spelt]
         self._holders = defaultdict(list)
         for index, places in self.places.items():
             for term in places:
@@ -122,7 +134,7 @@ class Graph:
 
     def _places(self, found: list[str]) -> dict[str, Hashable]:
         """The position of each term that can link."""
-        common = self.vocabulary.common
+        common, found = self.vocabulary.common, list(map(self.vocabulary.stem, found))
         return {term: min(found.index(term), 8) for term in found if term not in common}
 
     def _request_in(self, message: int) -> list[int]:
@@ -169,6 +181,9 @@ class Graph:
             features += [("link", kind, self.vocabulary.word(term)), ("link", *places)]
             features += [("from", places[0]), ("at", kind, places[1])]
         bias = _LINK_BIAS - math.log(max(1, len(others)))
+        if source != START and target not in self._request:
+            reached = self.places[START].keys() & self.places[target].keys()
+            bias += self._cue_bias * bool(reached - self.places[source].keys())
         if target in self._request and source == START:
             bias = _LINK_BIAS - 1  # The request shares its terms with itself, which is no link.
         return Move(target, self._weights.rows(features), bias, links)

@@ -63,7 +63,10 @@ class Reader:
         words = _usual(map(terms, texts), tasks, _USUAL_SHARE)
         self._usual_words = {word for word in words if word.isalpha()}
         forms, values = zip(*map(self._split, actions), strict=True)
-        self._forms = [*_usual(([form] for form in forms), tasks, 0.0)[:_MAX_FORMS], ()]
+        self._forms = [
+            *filter(None, _usual(([form] for form in forms), tasks, 0.0)[:_MAX_FORMS]),
+            (),
+        ]
         # A term says more about a form if few other forms have it.
         forms_with = Counter(term for form in self._forms for term in set(form))
         self._telling = [{term: 1 / forms_with[term] for term in form} for form in self._forms]
