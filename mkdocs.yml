@@ -14,7 +14,7 @@ nav:
   - Home: README.md
   - Learning from logs: [guide.md, logs.md, recipes.md, actprm.md, compare.md]
   - Acting: [rl.md, programs.md, worlds.md, serving.md]
-  - Running: [commands.md, long-runs.md, scaling.md, language-model.md]
+  - Running: [commands.md, long-runs.md, scaling.md, gpus.md, language-model.md]
   - In Python: [torchrl.md, api.md]
   - About: [results.md, glossary.md, CHANGELOG.md, CONTRIBUTING.md]
   # docs/hooks.py adds the API reference here.
