@@ -164,17 +164,22 @@ def test_a_stopped_run_resumes_to_the_same_weights_in_either_stage(tmp_path, tea
 @pytest.mark.slow
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
 def test_labelling_that_is_interrupted_loses_no_step(tmp_path, teacher, monkeypatch, sent):
-    whole, batches, label = taught(tmp_path / "whole", teacher, num_envs=8), [], Relabeller._step
+    whole, batches, label = (
+        taught(tmp_path / "whole", teacher, num_envs=8),
+        [],
+        Relabeller.label_next,
+    )
 
     def counting(job, works):
         if len(batches) == 1 and not stopped:  # No episode is whole yet.
             stopped.append(True)
             os.kill(os.getpid(), sent)
-        label(job, works)
+        found = label(job, works)
         batches.append(len(works))
+        return found
 
     stopped = []
-    monkeypatch.setattr(Relabeller, "_step", counting)
+    monkeypatch.setattr(Relabeller, "label_next", counting)
     with pytest.raises((KeyboardInterrupt, SystemExit)):
         taught(tmp_path / "cut", teacher, num_envs=8)
     small_runs.assert_same_runs(taught(tmp_path / "cut", teacher, num_envs=8, resume=True), whole)
@@ -233,7 +238,7 @@ def clock(monkeypatch):
         return lambda *given, **named: now.append(now[-1] + 1) or work(*given, **named)
 
     monkeypatch.setattr(driver.time, "monotonic", lambda: now[-1])
-    monkeypatch.setattr(Relabeller, "_step", taking_a_second(Relabeller._step))
+    monkeypatch.setattr(Relabeller, "label_next", taking_a_second(Relabeller.label_next))
     monkeypatch.setattr(optimizer.Optimizer, "step", taking_a_second(optimizer.Optimizer.step))
     return now
 

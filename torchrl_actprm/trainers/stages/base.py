@@ -122,7 +122,7 @@ def make_estimator(
     critic: Critic, settings: WithCritic | None, gamma: float
 ) -> TurnGAE | TurnVTrace:
     if isinstance(settings, VTrace):
-        clips = {"rho_thresh": settings.rho_thresh, "c_thresh": settings.c_thresh}
-        return TurnVTrace(critic, gamma=gamma, **clips)
+        rho, c = settings.rho_thresh, settings.c_thresh
+        return TurnVTrace(critic, gamma=gamma, rho_thresh=rho, c_thresh=c)
     assert isinstance(settings, GAE)
     return TurnGAE(critic, gamma=gamma, lmbda=settings.lmbda)
