@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -283,6 +284,18 @@ def test_a_run_whose_server_dies_resumes_to_the_same_weights(serve, tmp_path):
         ):
             train("parts", mock)
         small_runs.assert_same_runs(train("parts", mock, resume=True), whole)
+
+
+@needs_llama
+@pytest.mark.slow
+def test_workers_start_their_own_servers_and_leave_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (lm := small_runs.model()).use_sampler(LlamaCppSampler())
+    run = small_runs.train("rl", tmp_path / "run", lm=lm, updates=2, workers=1, estimator="vtrace")
+    lm.use_sampler(None)
+    assert all(1e-7 < abs(rho - 1) < 0.05 for _, rho in run.metrics()["train/rho_mean"])
+    assert not psutil.wait_procs(llama_servers(), timeout=10)[1]
+    assert not list(tmp_path.glob("actprm-sampler-*"))
 
 
 @needs_llama

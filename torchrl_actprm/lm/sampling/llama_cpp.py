@@ -51,7 +51,7 @@ class LlamaCppSampler(ServerSampler):
         self._process: subprocess.Popen[bytes] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._parallel,)
+        return type(self), (self._parallel,), {"_outer": self._folder.name}
 
     def _send_adapter(self, lm: LoadedModel) -> None:
         from torchrl_actprm.lm.sampling import gguf_files
@@ -119,7 +119,7 @@ class LlamaCppSampler(ServerSampler):
 
     def _stop(self) -> None:
         if self._process is not None:
-            self._process.communicate()  # That closes its stdin, which tells the supervisor.
+            self._process.communicate(b"\n")  # Any input tells the supervisor to end it.
             self._process = None
 
     def close(self) -> None:

@@ -37,6 +37,7 @@ class ServerSampler(Sampler):
     _key: str
     _parallel: int  # The most requests in flight.
     _proxies: dict[str, str] | None = None  # By default, the environment's.
+    _outer: str | None = None  # The folder of the sampler that this one is a copy of.
 
     @abstractmethod
     def _send_adapter(self, lm: LoadedModel) -> None:
@@ -48,7 +49,9 @@ class ServerSampler(Sampler):
 
     @cached_property
     def _folder(self) -> tempfile.TemporaryDirectory[str]:
-        return tempfile.TemporaryDirectory(prefix="actprm-sampler-")
+        # A worker may be killed. If its folder lies in the learner's, it goes with that one.
+        outer = self._outer if self._outer and Path(self._outer).is_dir() else None
+        return tempfile.TemporaryDirectory(prefix="actprm-sampler-", dir=outer)
 
     def _path(self, name: str) -> Path:
         return Path(self._folder.name, name)

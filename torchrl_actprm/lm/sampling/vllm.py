@@ -42,7 +42,7 @@ class VLLMSampler(ServerSampler):
         self._adapter: str | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._url, self._parallel)
+        return type(self), (self._url, self._parallel), {"_outer": self._folder.name}
 
     def accepts(self, request: Request) -> bool:
         constraint, biased = request.constraint, len(request.sampling.banned)
