@@ -12,6 +12,7 @@ from torchrl_actprm.lm.engine.attention import (
     UnsupportedAttentionError,
 )
 from torchrl_actprm.lm.engine.base import Learner
+from torchrl_actprm.lm.engine.decoder import Decoder
 from torchrl_actprm.lm.engine.plain import PlainEngine, rope_switch
 from torchrl_actprm.lm.engine.recurrent import LAYER_TYPES, recurrent_layers
 from torchrl_actprm.lm.engine.tree_engine import TreeEngine
@@ -30,6 +31,17 @@ class _InFloat32(TorchFunctionMode):
             return value.float() if is_half else value
 
         return func(*map(widened, args), **{k: widened(v) for k, v in (kwargs or {}).items()})
+
+
+class _TrialEngine(TreeEngine):
+    """Makes its decoder once, since a decoder cannot join weights while they are widened."""
+
+    def __init__(self, model: PreTrainedModel, own_decoder: bool) -> None:
+        super().__init__(model, own_decoder=own_decoder)
+        self._decoder = super().decoder()
+
+    def decoder(self, **options: bool) -> Decoder:
+        return self._decoder
 
 
 def _config_obstacle(model: PreTrainedModel, max_tokens: int) -> str | None:
@@ -60,9 +72,7 @@ def _use_attention(model: PreTrainedModel, name: str) -> None:
 def _trial_obstacle(model: PreTrainedModel, own_decoder: bool) -> str | None:
     if model.device.type == "meta":  # It has shapes, but no numbers to compare.
         return None
-    tree = TreeEngine(model, own_decoder=own_decoder)
-    decoder = tree.decoder()  # Made once, since it cannot join weights while they are widened.
-    tree.decoder = lambda **_: decoder  # type: ignore[method-assign]
+    tree = _TrialEngine(model, own_decoder)
     spans = [Span((1, 2, 3), (4, 5, 6)), Span((1, 2, 3), (6, 4, 5)), Span((3, 1), (2, 2))]
 
     def logits(engine: Learner) -> torch.Tensor:
