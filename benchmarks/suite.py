@@ -23,8 +23,9 @@ from torchrl_actprm.lm import LanguageModel
 from torchrl_actprm.modules import Agent
 from torchrl_actprm.trainers import Recipe, evaluate, evaluate_logs, run_recipe
 
-LOGS = {"support_bot": 60, "lookup_tools": 40, "babyai_local": 40}  # Other tasks have 100.
-TESTS = {"support_bot": 40}  # Likewise.
+# Other tasks have 100.
+LOGS = {"support_bot": 60, "lookup_tools": 40, "babyai_local": 40, "map_reader": 40}
+TESTS = {"support_bot": 40, "map_reader": 40}
 # These are tested by their wins in a live env, and the others by their actions on test logs.
 LIVE = {
     "lookup": ("lookup", {}),

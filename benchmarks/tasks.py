@@ -11,7 +11,6 @@ import argparse
 import json
 import random
 from collections.abc import Callable, Iterable
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import islice, pairwise
@@ -122,10 +121,10 @@ def map_reader(logs: int, seed: int = 0, *, tests: int = TESTS) -> Split:
             seen = env.step(action)[0]
         return Episode(tuple(messages), id=f"{fold}-{number}", task_id=f"{fold}-{number}")
 
-    with closing(env):
-        test = [episode("test", number) for number in range(tests)]
-        train = (episode("train", seed * 10**4 + number) for number in range(2 * logs))
-        return _unseen(train, test, logs), test
+    # A game depends on its number alone, whatever its fold, so the numbers must lie far apart.
+    test = [episode("test", number) for number in range(tests)]
+    train = (episode("train", (seed + 1) * 10**5 + number) for number in range(2 * logs))
+    return _unseen(train, test, logs), test
 
 
 def expert_logs(env: str, logs: int, seed: int = 0, *, tests: int = TESTS) -> Split:
