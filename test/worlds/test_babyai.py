@@ -4,6 +4,7 @@ import re
 import sys
 
 import pytest
+from minigrid.utils.baby_ai_bot import BabyAIBot
 
 import games
 from torchrl_actprm import ActPRMWarning
@@ -61,9 +62,18 @@ def test_resets_in_threads_leave_stdout_as_it_was():
 
 
 @pytest.mark.slow
-def test_a_bot_that_loops_costs_only_that_seed():
+def test_a_bot_that_loops_costs_only_that_seed(monkeypatch):
+    replan = BabyAIBot.replan
+
+    def looping(bot, move):  # As minigrid 3.3's bot does on many seeds of UnlockToUnlock.
+        while "ball" in bot.mission.mission:
+            bot.stack.append(None)
+        return replan(bot, move)
+
     def env():
-        return make_env("babyai:UnlockToUnlock", num_envs=3, max_episodes=12)
+        return make_env("babyai:GoToObj", num_envs=3, max_episodes=12)
+
+    monkeypatch.setattr(BabyAIBot, "replan", looping)
 
     with pytest.warns(ActPRMWarning, match=r"task \d+.*plan grows without end") as said:
         logs = collect_logs(env())
