@@ -249,9 +249,8 @@ class EvidenceModel:
         return Chain(tuple(graph.units[unit] for unit in best), min(1.0, posteriors[best]))
 
     def _step(self, state: Conversation, action: Message) -> Step:
-        return Graph(state, self._vocabulary, self._weights, self._cue_bias), self._reader.target(
-            action
-        )
+        graph = Graph(state, self._vocabulary, self._weights, self._cue_bias)
+        return graph, self._reader.target(action)
 
     def _unquoted(self, steps: Iterable[tuple[Conversation, Message]]) -> Callable[[], Tensor]:
         return self._reader.log_likelihoods([(*self._step(*step), Walk()) for step in steps])

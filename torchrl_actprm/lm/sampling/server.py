@@ -53,6 +53,10 @@ class ServerSampler(Sampler):
         outer = self._outer if self._outer and Path(self._outer).is_dir() else None
         return tempfile.TemporaryDirectory(prefix="actprm-sampler-", dir=outer)
 
+    @cached_property
+    def _opener(self) -> urllib.request.OpenerDirector:
+        return urllib.request.build_opener(urllib.request.ProxyHandler(self._proxies))
+
     def _path(self, name: str) -> Path:
         return Path(self._folder.name, name)
 
@@ -110,9 +114,8 @@ class ServerSampler(Sampler):
         data = None if body is None else json.dumps(body).encode()
         call = urllib.request.Request(self._url + path, data, {"Content-Type": "application/json"})
         call.add_unredirected_header("Authorization", f"Bearer {self._key}")
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler(self._proxies))
         try:
-            with opener.open(call, timeout=_TIMEOUT_SECONDS) as response:
+            with self._opener.open(call, timeout=_TIMEOUT_SECONDS) as response:
                 yield response
         except (OSError, HTTPException, json.JSONDecodeError) as error:
             cause = str(error)
