@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM
 from speed import workloads
 from torchrl_actprm.data import Context
 from torchrl_actprm.lm import LanguageModel, Span, memory, weights
-from torchrl_actprm.lm.engine import attention, llama, pointwise, tree_engine
+from torchrl_actprm.lm.engine import kernel, llama, pointwise, tree_engine
 from torchrl_actprm.lm.memory import GIB
 
 RUNTIME_GIB = 1.0  # For the CUDA context and the libraries' workspaces.
@@ -105,8 +105,8 @@ def cuda_kernels(shapes: set[Any]) -> Iterator[None]:
 
     def efficient(q: Any, k: Any, v: Any, mask: Any, scale: float | None) -> Any:
         shapes.add((q.shape, k.shape))
-        kernel = torch.ops.aten._scaled_dot_product_efficient_attention
-        return kernel(q, k, v, mask.expand(*q.shape[:-1], -1), q.requires_grad, scale=scale)[0]
+        sdpa = torch.ops.aten._scaled_dot_product_efficient_attention
+        return sdpa(q, k, v, mask.expand(*q.shape[:-1], -1), q.requires_grad, scale=scale)[0]
 
     class Norm(torch.autograd.Function):
         @staticmethod
@@ -119,7 +119,7 @@ def cuda_kernels(shapes: set[Any]) -> Iterator[None]:
             return gradient * ctx.saved_tensors[0], None, None, None
 
     with (
-        patch.object(attention, "scaled_dot_product_attention", efficient),
+        patch.object(kernel, "scaled_dot_product_attention", efficient),
         patch.object(pointwise, "rms_norm", Norm.apply),
         patch.object(llama, "rms_norm", Norm.apply),
     ):

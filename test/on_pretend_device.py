@@ -10,7 +10,9 @@ import small_runs
 import tiny
 from pretend_device import DEVICE, Pretending
 from torchrl_actprm.lm import LanguageModel, Span
-from torchrl_actprm.lm.engine import segments, tree_engine
+from torchrl_actprm.lm.engine import tree_engine
+from torchrl_actprm.lm.engine.kernel import Mask
+from torchrl_actprm.lm.engine.shared import Selection
 
 SPANS = [Span(tuple(range(20)), (5, 6, 7)), Span(tuple(range(9)), (8, 9), allowed=((8, 4), ()))]
 
@@ -61,11 +63,10 @@ def same_run(kind, folder, **changes):
 
 
 def planted_faults_are_caught():
-    def add_gradient(shared, name, slots, gradient):
-        shared.gradients[name].index_add_(1, slots, gradient.cpu())
-
-    forward = segments, "additive_mask", lambda visible, like: torch.zeros(visible.shape)
-    for fault in (forward, (segments._SharedKV, "add_gradient", add_gradient)):
+    scatter = Selection.scatter
+    forward = Mask, "of", lambda visible, like: Mask(torch.zeros(visible.shape))
+    backward = Selection, "scatter", lambda *given: scatter(*given[:2], given[2].cpu(), given[3])
+    for fault in (forward, backward):
         with Pretending(), pytest.MonkeyPatch.context() as patch:
             lm = model(DEVICE)
             patch.setattr(*fault)

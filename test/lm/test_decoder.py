@@ -12,7 +12,7 @@ import tiny
 from oracles import check_packed, check_swept, expected, weighted
 from torchrl_actprm import ActPRMWarning
 from torchrl_actprm.lm import LanguageModel, Span, loaded
-from torchrl_actprm.lm.engine import attention, cpu, llama, pointwise, segments, support
+from torchrl_actprm.lm.engine import cpu, kernel, llama, pointwise, support
 from torchrl_actprm.lm.engine.decoder import StockDecoder
 
 TRUNK = tuple(range(3, 43))
@@ -125,19 +125,18 @@ def test_onednn_with_a_packed_and_merged_copy_for_sampling(make, monkeypatch):
     assert packed == {True, False}
 
 
-@pytest.mark.parametrize("kept_scores", [0, 2**30])
-def test_attention_by_plain_products(kept_scores, monkeypatch):
-    monkeypatch.setattr(attention.Kernel, "is_fused", lambda *_: False)
-    monkeypatch.setattr(segments, "_KEPT_SCORES", kept_scores)
+def test_attention_by_plain_products(monkeypatch):
+    monkeypatch.setattr(kernel.Kernel, "is_fused", lambda *_: False)
     check(load(model("qwen2")))
 
 
-def test_an_offset_that_all_keys_share_costs_no_precision_in_bf16():
+def test_an_offset_that_all_keys_share_costs_no_precision_in_bf16(monkeypatch):
     """Qwen2's keys have a large bias, which makes scores in the hundreds."""
     q, k, v = torch.randn(3, 1, 1, 32, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
     k, mask = k + 50, torch.zeros(32, 32).bfloat16()
     wanted = torch.softmax(q.double() @ k.double().mT / 8, -1) @ v.double()
-    found = attention.Kernel(None, 0).by_scores(q, k, v, mask, None)
+    monkeypatch.setattr(kernel.Kernel, "is_fused", lambda *_: False)
+    found = kernel.Kernel(None, 0)(q, k, v, kernel.Mask(mask), None)
     torch.testing.assert_close(found.double(), wanted, atol=0.03, rtol=0)
 
 

@@ -22,7 +22,7 @@ from torchrl_actprm.collectors import workers
 from torchrl_actprm.data import write_logs
 from torchrl_actprm.evaluation.validation import live_rows
 from torchrl_actprm.lm import LanguageModel, Span, memory
-from torchrl_actprm.lm.engine import attention, cache, cpu, segments, static, tree_engine
+from torchrl_actprm.lm.engine import attention, cache, cpu, shared, static, tree_engine
 from torchrl_actprm.trainers import Run
 
 
@@ -85,10 +85,10 @@ def test_replayed_static_steps_sample_as_dynamic_ones_do(kind, monkeypatch):
 @pytest.mark.slow
 @settings(max_examples=6)
 @given(forests(), st.integers(1, 24), st.integers(1, 30))
-def test_padded_keys_and_a_split_update_give_the_same_gradient(spans, budget, shared):
+def test_padded_keys_and_a_split_update_give_the_same_gradient(spans, budget, room):
     lm = tiny.language_model("gemma3", tree_tokens=budget)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(memory.MemoryBudget, "shared_tokens", shared)
+        patch.setattr(memory.MemoryBudget, "shared_tokens", room)
         patch.setitem(attention._KEY_BUCKET, "cpu", 16)
         lm.score(spans)
         check_swept(lm, [spans[start : start + 2] for start in range(0, len(spans), 2)])
@@ -108,9 +108,9 @@ def test_little_memory_splits_updates_and_caches_and_changes_no_result(monkeypat
         found = lm.generate(prompts, **options)
     assert [s.tokens for s in found] == [s.tokens for s in roomy.generate(prompts, **options)]
     assert lm._engine._caches["state"]._store.shape[0] == live_rows(lm) == 2 < live_rows(roomy)
-    room = segments._SharedKV.make_room_for_gradients
+    room = shared.SharedKV.make_room_for_gradients
     monkeypatch.setattr(
-        segments._SharedKV,
+        shared.SharedKV,
         "make_room_for_gradients",
         lambda s: held.append(len(s.nodes)) or room(s),
     )
@@ -184,7 +184,7 @@ def test_running_out_of_memory_for_shared_states_names_the_flags_that_shrink_the
     def fail(_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(segments._SharedKV, "make_room_for_gradients", fail)
+    monkeypatch.setattr(shared.SharedKV, "make_room_for_gradients", fail)
     with pytest.raises(torch.OutOfMemoryError) as caught:
         tiny.language_model(tree_tokens=2).backward([[Span((1, 2, 3), (4, 5))]], print)
     assert caught.value.__notes__ == ["Memory ran out: lower --max-tokens or --steps-per-update."]

@@ -12,7 +12,7 @@ import tiny
 from oracles import check_packed, check_swept, expected, forests
 from torchrl_actprm import ActPRMError, ActPRMWarning
 from torchrl_actprm.lm import LanguageModel, Span
-from torchrl_actprm.lm.engine import attention, logits
+from torchrl_actprm.lm.engine import kernel, logits
 from torchrl_actprm.lm.weights import checksums
 
 KINDS = ["llama", "qwen3", "gpt2", "mistral", "gemma3"]
@@ -190,7 +190,7 @@ def test_an_interrupted_call_leaves_nothing_false_in_the_cache(lm, monkeypatch):
     spans = [Span((1, 2, 3), (4, 5))]
     lm.score([Span((1, 2, 9), (9, 9))])
     with monkeypatch.context() as patch:
-        patch.setattr(attention.Kernel, "fused", interrupt)  # The first layer has stored its keys.
+        patch.setattr(kernel.Kernel, "__call__", interrupt)  # The first layer has stored its keys.
         with pytest.raises(KeyboardInterrupt):
             lm.score(spans)
     torch.testing.assert_close(lm.score(spans), expected(lm.model, spans), atol=1e-4, rtol=1e-4)

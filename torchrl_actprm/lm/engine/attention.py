@@ -16,73 +16,23 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
-from torchrl_actprm.lm.engine import cpu
+from torchrl_actprm.lm.engine.kernel import Kernel
 
 IMPLEMENTATION = "actprm_tree"
 EAGER_IMPLEMENTATION = "actprm_tree_scores"  # For models whose attention SDPA cannot compute.
 # cuDNN's attention takes about half a second to plan each new shape.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_MANY_QUERIES = 64
-_KEY_BUCKET = {"cpu": 1, "cuda": 256}
+_KEY_BUCKET = {"cpu": 64, "cuda": 256}
 # Given padded inputs, their lengths and a state a row, returns the outputs and the next states.
 Recurrence = Callable[[Sequence[Tensor], Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class UnsupportedAttentionError(Exception):
     """The model's attention is of a kind that the tree cannot follow."""
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """How one layer turns queries and keys into weights.
-
-    Args:
-        scale: of the dot products.
-        window: how many tokens it looks back, or 0 for all.
-        softcap: bounds the scores, as in Gemma 2.
-        sinks: a further score for each head, whose value is 0, as in gpt-oss.
-    """
-
-    scale: float | None
-    window: int
-    softcap: float | None = None
-    sinks: Tensor | None = None
-
-    def is_fused(self, q: Tensor, queries: int) -> bool:
-        """Whether SDPA serves so many queries a key head. In bf16, a CPU's products are faster."""
-        if self.softcap is not None or self.sinks is not None:
-            return False
-        is_halved = q.is_cpu and q.dtype == torch.bfloat16 and cpu.is_fast_in_bf16()
-        return not is_halved or queries < _MANY_QUERIES
-
-    def fused(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-        return scaled_dot_product_attention(q, k, v, mask, scale=self.scale)
-
-    def by_scores(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, sinks: Any) -> Tensor:
-        """The same by plain products. The keys and values may have one head for all queries.
-
-        ``sinks`` are this kernel's, shaped like the scores of one key.
-        """
-        if self.softcap is None and sinks is None:
-            # A shift of all the keys changes no weight, and small scores lose less to rounding.
-            k = k - k[:, :, :1].detach()
-        by_key_head = *k.shape[:2], -1
-        scaled = q * (q.shape[-1] ** -0.5 if self.scale is None else self.scale)
-        scores = (scaled.reshape(*by_key_head, q.shape[3]) @ k.mT).view(*q.shape[:3], -1)
-        if self.softcap is not None:
-            scores = torch.tanh(scores / self.softcap) * self.softcap
-        scores = scores + mask
-        if sinks is None:
-            weights = scores.softmax(-1, v.dtype)
-        else:
-            scores = torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], -1)
-            weights = scores.softmax(-1)[..., :-1].to(v.dtype)
-        return (weights.reshape(*by_key_head, k.shape[2]) @ v).view(*q.shape[:3], -1)
 
 
 class AttentionPlan(Protocol):
@@ -151,15 +101,9 @@ AttentionMaskInterface.register(EAGER_IMPLEMENTATION, partial(_mask, eager_mask)
 
 
 def bucketed(keys: int, device: torch.device) -> int:
-    """A number of keys, rounded up so that a GPU sees few and well-aligned shapes."""
+    """A number of keys, rounded up so that the kernels see few and well-aligned shapes."""
     size = _KEY_BUCKET.get(device.type, _KEY_BUCKET["cuda"])
     return -(-keys // size) * size
-
-
-def additive_mask(visible: Tensor, like: Tensor) -> Tensor:
-    """The mask in the form that SDPA would otherwise convert it to in every layer."""
-    mask = torch.zeros(visible.shape, dtype=like.dtype, device=like.device)
-    return mask.masked_fill_(~visible.to(like.device), -torch.inf)
 
 
 @contextmanager

@@ -219,11 +219,12 @@ class PrefixCache:
         size = _TOKENS_A_PASS.get(self._store.device.type, _TOKENS_A_PASS["cuda"])
         for start in range(0, len(requests), size):
             part = requests[start : start + size]
-            step = DecodeBatch(self._store, part)
+            step = DecodeBatch(self._store, part, rows := self._decoder.rows(len(part)))
             if self._states is not None:
                 later = {request.parent for request in requests[start + size :]}
                 step.carry_states(self._states, {*forks, *later & {r.node for r in part}})
-            tokens, positions = zip(*((r.token, r.position) for r in part), strict=True)
+            filled = [*part, *[part[0]] * (rows - len(part))]
+            tokens, positions = zip(*((r.token, r.position) for r in filled), strict=True)
             step.store("hidden", self._decoder(step, tokens, positions)[:, None])
         self._count.computed += len(requests)
 

@@ -29,6 +29,9 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform =
 class Decoder(Protocol):
     device: torch.device
 
+    def rows(self, tokens: int) -> int:
+        """How many rows it had best be given for so many tokens. A plan fills up with dummies."""
+
     def __call__(
         self, plan: AttentionPlan, tokens: Any, positions: Any, read: Tensor | None = None
     ) -> Tensor:
@@ -96,6 +99,9 @@ class StockDecoder:
                 self._forwards[layer] = Projection(layer, packed=packed)
             elif isinstance(layer, ParamWrapper):  # It adds the adapter to a copy of all experts.
                 self._forwards[layer] = partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def rows(self, tokens: int) -> int:
+        return tokens
 
     @contextmanager
     def _following(self, plan: AttentionPlan) -> Iterator[None]:

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchrl_actprm.lm.engine.attention import Kernel, Recurrence, additive_mask, bucketed
+from torchrl_actprm.lm.engine.attention import Recurrence, bucketed
 from torchrl_actprm.lm.engine.chains import Chains, RecurrentStates
+from torchrl_actprm.lm.engine.kernel import Kernel, Mask
 
 CacheSlot = tuple[int, int]  # A lane and a slot.
-_QUERY_BLOCK = 256
+_QUERY_BLOCK = {"cpu": 128, "cuda": 256}
 _MOST_SPARE = 256  # Slots.
 # What one more attention call costs, in pairs of a query and a key.
 _CALL_COST = {"cpu": 1_500, "cuda": 200_000}
@@ -118,13 +119,14 @@ class _Block:
         return True
 
 
-def _blocks(requests: Sequence[TokenRequest], call_cost: int) -> list[_Block]:
+def _blocks(requests: Sequence[TokenRequest], device: torch.device) -> list[_Block]:
+    size, call_cost = (by.get(device.type, by["cuda"]) for by in (_QUERY_BLOCK, _CALL_COST))
     blocks: list[_Block] = []
     order = sorted(range(len(requests)), key=lambda index: requests[index].lane)
     for lane, members in groupby(order, key=lambda index: requests[index].lane):
         indices = list(members)
-        for start in range(0, len(indices), _QUERY_BLOCK):
-            row = indices[start : start + _QUERY_BLOCK]
+        for start in range(0, len(indices), size):
+            row = indices[start : start + size]
             reach = max(requests[index].reach for index in row)
             block = _Block({lane: row}, len(row), reach, len(row) * reach)
             if not (blocks and blocks[-1].absorb(lane, block, call_cost)):
@@ -132,36 +134,40 @@ def _blocks(requests: Sequence[TokenRequest], call_cost: int) -> list[_Block]:
     return blocks
 
 
-def attend_by_lane(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, kernel: Kernel) -> Tensor:
+def lined_up(mask: Mask, groups: int) -> Mask:
+    """A mask of ``[lanes, width, slots]``, for ``groups`` query heads to each key head."""
+    return mask._replace(bias=mask.bias.repeat(1, groups, 1)[:, None])
+
+
+def attend_by_lane(q: Tensor, keys: Tensor, values: Tensor, mask: Mask, kernel: Kernel) -> Tensor:
     """Queries of ``[heads, lanes, width, dim]`` in, and ``[lanes * width, heads, dim]`` out."""
     heads, lanes, width, _ = q.shape
     # The query heads that share a key head line up as further queries of it.
-    lined_up = keys.shape[1], heads // keys.shape[1] * width
+    shape = keys.shape[1], heads // keys.shape[1] * width
     sinks = kernel.sinks
-    sinks = sinks if sinks is None else sinks[:, None].expand(-1, width).reshape(*lined_up, 1)
-    q = q.transpose(0, 1).reshape(lanes, *lined_up, -1)
-    if kernel.is_fused(q, lined_up[1]):
-        output = kernel.fused(q, keys, values, mask)
-    else:
-        output = kernel.by_scores(q, keys, values, mask, sinks)
+    sinks = sinks if sinks is None else sinks[:, None].expand(-1, width).reshape(*shape, 1)
+    output = kernel(q.transpose(0, 1).reshape(lanes, *shape, -1), keys, values, mask, sinks)
     return output.reshape(lanes, heads, width, -1).transpose(1, 2).flatten(0, 1)
 
 
 class DecodeBatch:
-    """One forward pass: stores the requests' keys and values, and attends over their lanes."""
+    """One forward pass: stores the requests' keys and values, and attends over their lanes.
 
-    def __init__(self, lanes: KVBuffers, requests: Sequence[TokenRequest]) -> None:
+    Any ``rows`` beyond the requests are dummies.
+    """
+
+    def __init__(self, lanes: KVBuffers, requests: Sequence[TokenRequest], rows: int) -> None:
         self._lanes, self._requests = lanes, requests
         device = lanes.device
         self._targets = lanes.index([place for request in requests for place in request.places])
         sources = [index for index, request in enumerate(requests) for _ in request.places]
         self._sources = torch.tensor(sources, device=device)
-        self._blocks = _blocks(requests, _CALL_COST.get(device.type, _CALL_COST["cuda"]))
+        self._blocks = _blocks(requests, device)
         for block in self._blocks:
             block.reach = bucketed(block.reach, device)
-        self._masks: dict[tuple[int, int], list[Tensor]] = {}
+        self._masks: dict[tuple[int, int], list[Mask]] = {}
         self._queries: list[Tensor] = []
-        outputs, offset = np.empty(len(requests), dtype=np.int64), 0
+        outputs, offset = np.zeros(rows, dtype=np.int64), 0
         for block in self._blocks:
             grid = np.zeros((block.lanes.stop - block.lanes.start, block.width), dtype=np.int64)
             for lane, row in block.rows.items():
@@ -194,14 +200,14 @@ class DecodeBatch:
         """Write ``[requests, heads, dim]`` values to their places, and return the buffer."""
         return self._lanes.write(name, self._targets, values.index_select(0, self._sources))
 
-    def _mask(self, block: _Block, window: int, groups: int, like: Tensor) -> Tensor:
+    def _mask(self, block: _Block, window: int, groups: int, like: Tensor) -> Mask:
         lanes = block.lanes
         visible = np.zeros((lanes.stop - lanes.start, block.width, block.reach), dtype=bool)
         visible[..., 0] = True  # Padding must see something, or its softmax is NaN.
         for lane, row in block.rows.items():
             for line, index in zip(visible[lane - lanes.start], row, strict=False):
                 self._requests[index].mark_visible(line, window)
-        return additive_mask(torch.from_numpy(visible), like).repeat(1, groups, 1)[:, None]
+        return lined_up(Mask.of(visible, like), groups)
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> Tensor:
         keys = self.store((layer, "keys"), k.transpose(0, 1))

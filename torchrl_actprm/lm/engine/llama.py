@@ -9,11 +9,13 @@ from torch.nn.functional import rms_norm
 from transformers import PreTrainedModel
 
 from torchrl_actprm.lm.engine import pointwise
-from torchrl_actprm.lm.engine.attention import AttentionPlan, Kernel, using_plan
+from torchrl_actprm.lm.engine.attention import AttentionPlan, using_plan
 from torchrl_actprm.lm.engine.decoder import recomputed
+from torchrl_actprm.lm.engine.kernel import Kernel
 from torchrl_actprm.lm.engine.projection import Projection, has_hooks
 
 _FAMILY = {"Llama", "Qwen2", "Qwen3", "Mistral", "SmolLM3", "Granite"}
+_ROW_BUCKET = 32  # A CPU takes about 2 ms to prepare each new shape of matrix product.
 _FEWEST_COMPILED = 32  # Tokens. For fewer, a CPU takes longer to call compiled code than to run it.
 
 
@@ -98,6 +100,9 @@ class LlamaDecoder:
             _Layer(layer, norm, model.config, packed)
             for layer, norm in zip(layers, norms, strict=True)
         ]
+
+    def rows(self, tokens: int) -> int:
+        return tokens if tokens <= 2 * _ROW_BUCKET else -(-tokens // _ROW_BUCKET) * _ROW_BUCKET
 
     def _angles(self, like: Tensor, positions: Any) -> tuple[Tensor, Tensor]:
         found = self._model.rotary_emb(like, torch.as_tensor(positions, device=self.device)[None])

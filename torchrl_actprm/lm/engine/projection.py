@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from itertools import chain, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
@@ -16,6 +17,8 @@ from torch.nn.functional import linear
 from transformers.utils import output_capturing
 
 from torchrl_actprm.lm.engine import cpu
+
+_MERGED_AT_ONCE = {"cpu": 2**18, "cuda": 2**25}  # Weights.
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -75,6 +78,26 @@ def _thin_matrices(layers: Sequence[Any]) -> tuple[Tensor, Tensor] | None:
     return torch.cat(downs).T, torch.block_diag(*ups).T
 
 
+def merged(weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
+    """``weight + (down @ up).T``, in fp32 or bf16 as the weight is.
+
+    An adapter is often smaller than the gap between two bf16 numbers, so rounding to the nearest
+    would lose it. Each sum goes up or down by chance instead, and is right on average. The dice
+    are always the same, and a weight to which nothing is added stays as it is.
+    """
+    if weight.dtype == torch.float32:
+        return weight.addmm(up.T.float(), down.T.float())
+    dice = np.random.default_rng(0).integers(2**16, size=sum(weight.shape), dtype=np.int32)
+    rows, columns = torch.from_numpy(dice).to(weight.device).split(weight.shape)
+    size = -(-_MERGED_AT_ONCE.get(weight.device.type, _MERGED_AT_ONCE["cuda"]) // len(columns))
+    result = torch.empty_like(weight)
+    for part in (slice(start, start + size) for start in range(0, len(rows), size)):
+        bits = weight[part].float().addmm_(up.T[part].float(), down.T.float()).view(torch.int32)
+        bits += rows[part, None] ^ columns
+        result.view(torch.int16)[part] = bits.bitwise_right_shift_(16)
+    return result
+
+
 class _FrozenProduct(torch.autograd.Function):
     """Through oneDNN, which has no backward pass of its own."""
 
@@ -96,9 +119,8 @@ class Projection:
 
     Args:
         layers: all of the same input width.
-        packed: whether to keep a copy of the weights in the layout that the CPU reads fastest.
-            That is for many small passes with no gradient. In fp32 the adapter is merged into the
-            copy. In bf16 merging would round a small adapter away.
+        packed: whether it may keep a copy of the weights, with the adapter merged in, and in the
+            layout that the CPU reads fastest. That is for many passes with no gradient.
     """
 
     def __init__(self, *layers: Any, packed: bool = False) -> None:
@@ -111,12 +133,11 @@ class Projection:
             if not all(has_bias):
                 return
             self._bias = _joined([base.bias for base in self._bases])
-        self._weight = weight = _joined([base.weight for base in self._bases])
-        if packed and cpu.has_packed_layout(weight):
-            if self._adapter is not None and weight.dtype == torch.float32:
-                down, up = self._adapter
-                weight, self._adapter = weight.addmm(up.T.float(), down.T.float()), None
-            self._weight = cpu.packed(weight)
+        self._weight = _joined([base.weight for base in self._bases])
+        if packed and self._adapter and self._weight.dtype in (torch.float32, torch.bfloat16):
+            self._weight, self._adapter = merged(self._weight, *self._adapter), None
+        if packed and cpu.has_packed_layout(self._weight):
+            self._weight = cpu.packed(self._weight)
 
     def _base(self, x: Tensor) -> Tensor:
         if (weight := self._weight) is None:

@@ -1,6 +1,6 @@
 """Backpropagation through a prefix tree of any size, one segment of nodes at a time.
 
-The keys, values and last hidden states that later segments read are held in a ``_SharedKV``.
+The keys, values and last hidden states that later segments read are held in a ``SharedKV``.
 Segments run last to first, each forward and backward once. A segment adds to the shared gradients
 of the nodes that it read, and then backpropagates those of its own nodes, which are complete by
 then. The gradient equals that of a single pass. Only the shared nodes are computed twice, and not
@@ -10,79 +10,23 @@ only after the nodes whose children lie in a later segment.
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
-from torch.nn.functional import pad
-from torch.utils.checkpoint import checkpoint
 
 from torchrl_actprm.lm import memory
-from torchrl_actprm.lm.engine.attention import Kernel, Recurrence, additive_mask, bucketed
+from torchrl_actprm.lm.engine.attention import Recurrence, bucketed
 from torchrl_actprm.lm.engine.cache import PrefixCache
 from torchrl_actprm.lm.engine.chains import Chains
 from torchrl_actprm.lm.engine.decoder import Decoder
+from torchrl_actprm.lm.engine.kernel import Kernel, Mask
+from torchrl_actprm.lm.engine.shared import Selection, SharedKV
 from torchrl_actprm.lm.engine.tree import PackedTree
 
 _BLOCK = {"cpu": 128, "cuda": 1024}
-_KEPT_SCORES = 2**19  # In a block of one layer. More are computed again in the backward pass.
-
-
-class _SharedKV:
-    """The ``[heads, nodes, dim]`` states that several segments read, and their gradients."""
-
-    def __init__(self, nodes: np.ndarray) -> None:
-        self.nodes = nodes
-        self.states: dict[Hashable, Tensor] = {}
-        self.gradients: dict[Hashable, Tensor] = {}
-
-    def make_room_for_gradients(self) -> None:
-        for name, states in self.states.items():
-            dtype = torch.promote_types(states.dtype, torch.float32)
-            self.gradients[name] = torch.zeros_like(states, dtype=dtype)
-
-    def write(self, name: Hashable, slots: Tensor, states: Tensor) -> None:
-        if name not in self.states:
-            self.states[name] = states.new_empty(len(states), len(self.nodes), states.shape[2])
-        self.states[name][:, slots] = states
-
-    def add_gradient(self, name: Hashable, slots: Tensor, gradient: Tensor) -> None:
-        self.gradients[name].index_add_(1, slots, gradient.to(self.gradients[name].dtype))
-
-
-@dataclass(frozen=True)
-class _GatherIndex:
-    """Indices that gather keys or values: first from earlier segments, then from this one."""
-
-    shared: _SharedKV
-    slots: Tensor
-    own: Tensor
-
-    def gather(self, name: Hashable, states: Tensor) -> Tensor:
-        own = states.index_select(1, self.own)
-        if not len(self.slots):
-            return own
-        return torch.cat([self.shared.states[name].index_select(1, self.slots), own], 1)
-
-
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, states: Tensor, gather_index: _GatherIndex, name: Hashable) -> Tensor:
-        ctx.source = gather_index, name, states.shape
-        return gather_index.gather(name, states)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        gather_index, name, shape = ctx.source
-        of_shared, own = gradient.split([len(gather_index.slots), len(gather_index.own)], 1)
-        if len(gather_index.slots):
-            gather_index.shared.add_gradient(name, gather_index.slots, of_shared)
-        return gradient.new_zeros(shape).index_add_(1, gather_index.own, own), None, None
 
 
 class Segment:
@@ -96,40 +40,30 @@ class Segment:
         decoder: Decoder,
         tree: PackedTree,
         nodes: np.ndarray,
-        shared: _SharedKV | None = None,
-        forks: _SharedKV | None = None,
+        shared: SharedKV | None = None,
+        forks: SharedKV | None = None,
     ) -> None:
-        self._forks = _SharedKV(nodes[:0]) if forks is None else forks
+        self._forks = SharedKV(nodes[:0]) if forks is None else forks
         self._decoder, self._tree, self._nodes = decoder, tree, nodes
-        self._shared = _SharedKV(nodes[:0]) if shared is None else shared
+        self._shared = SharedKV(nodes[:0]) if shared is None else shared
         _, own, slots = np.intersect1d(nodes, self._shared.nodes, return_indices=True)
         self._shared_nodes, self._slots = self._tensor(own), self._tensor(slots)
+        self._rows = np.pad(nodes, (0, decoder.rows(len(nodes)) - len(nodes)), mode="edge")
         self._size = _BLOCK.get(decoder.device.type, _BLOCK["cuda"])
-        self._blocks: dict[int, list[tuple[_GatherIndex, Tensor]]] = {}
+        self._blocks: dict[int, list[tuple[Selection, Mask]]] = {}
         self._pending_gradients: list[tuple[Tensor, Tensor]] = []
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._decoder.device)
 
-    def _gather_index(self, nodes: np.ndarray) -> tuple[_GatherIndex, np.ndarray]:
-        """How to read these nodes, and the order in which they then come."""
-        own = np.isin(nodes, self._nodes)
-        slots = self._tensor(np.searchsorted(self._shared.nodes, nodes[~own]))
-        gather_index = _GatherIndex(
-            self._shared, slots, self._tensor(np.searchsorted(self._nodes, nodes[own]))
-        )
-        return gather_index, np.argsort(own, kind="stable")
-
-    def _block(self, queries: np.ndarray, window: int, like: Tensor) -> tuple[_GatherIndex, Tensor]:
+    def _block(self, queries: np.ndarray, window: int, like: Tensor) -> tuple[Selection, Mask]:
         keys, visible = self._tree.visible(queries, window)
-        gather_index, order = self._gather_index(keys)
-        visible = np.take(visible, order, 1)
-        if padding := bucketed(len(keys), like.device) - len(keys):
-            gather_index = replace(gather_index, own=pad(gather_index.own, (0, padding)))
-            visible = np.pad(visible, ((0, 0), (0, padding)))
-        return gather_index, additive_mask(torch.from_numpy(visible), like)
+        padding = bucketed(len(keys), like.device) - len(keys)
+        selection = Selection(keys, self._nodes, self._shared, padding)
+        visible = np.pad(np.take(visible, selection.order, 1), ((0, 0), (0, padding)))
+        return selection, Mask.of(visible, like)
 
-    def _exchange(self, shared: _SharedKV, name: Hashable, slots: Tensor, states: Tensor) -> None:
+    def _exchange(self, shared: SharedKV, name: Hashable, slots: Tensor, states: Tensor) -> None:
         """Without a graph, store these shared states. With one, take their gradient so far."""
         if not torch.is_grad_enabled():
             shared.write(name, slots, states)
@@ -170,32 +104,37 @@ class Segment:
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> Tensor:
         window = kernel.window
         if window not in self._blocks:
-            starts = range(0, len(self._nodes), self._size)
-            blocks = (self._nodes[start : start + self._size] for start in starts)
+            starts = range(0, len(self._rows), self._size)
+            blocks = (self._rows[start : start + self._size] for start in starts)
             self._blocks[window] = [self._block(block, window, q) for block in blocks]
-        sources = {(layer, "keys"): k, (layer, "values"): v}
+        sources: dict[Hashable, Tensor] = {(layer, "keys"): k, (layer, "values"): v}
         for name, states in sources.items():
             self._settle(name, states)
         # Key heads become the batch, so that grouped queries share them without a copy.
         queries = q.unflatten(0, (len(k), -1)).split(self._size, dim=2)
-        outputs = [
-            _attention(query, sources, gather_index, mask, kernel).permute(2, 0, 1, 3)
-            for query, (gather_index, mask) in zip(queries, self._blocks[window], strict=True)
-        ]
-        return torch.cat(outputs).flatten(1, 2)
+        sinks = None if kernel.sinks is None else kernel.sinks.view(len(k), -1, 1, 1)
+        outputs = []
+        for query, (selection, mask) in zip(queries, self._blocks[window], strict=True):
+            with selection.borrowed(sources) as (keys, values):
+                outputs.append(kernel(query, keys[:, None], values[:, None], mask, sinks))
+        return torch.cat([output.permute(2, 0, 1, 3) for output in outputs]).flatten(1, 2)
 
     def forward(self, read: np.ndarray | None = None) -> Tensor:
         """The last hidden states of its nodes. If some are ``read``, the others may be wrong."""
-        tree, nodes = self._tree, self._nodes
-        rows = None if read is None else self._tensor(np.flatnonzero(np.isin(nodes, read)))
-        self._hidden = self._decoder(self, tree.tokens[nodes], tree.positions[nodes], rows)
+        tree, rows, wanted = self._tree, self._rows, None
+        if read is not None:
+            is_read = np.isin(rows, read)
+            count = self._decoder.rows(int(is_read.sum()))
+            wanted = self._tensor(np.argsort(~is_read, kind="stable")[:count])
+        hidden = self._decoder(self, tree.tokens[rows], tree.positions[rows], wanted)
+        self._hidden = hidden[: len(self._nodes)]
         self._settle("hidden", self._hidden[None])
         return self._hidden
 
     def hidden(self, nodes: np.ndarray) -> Tensor:
-        """The last hidden states of distinct nodes, which may be those of earlier segments."""
-        gather_index, order = self._gather_index(nodes)
-        return _Gather.apply(self._hidden[None], gather_index, "hidden")[0, np.argsort(order)]
+        """The last hidden states of sorted nodes, which may be those of earlier segments."""
+        selection = Selection(nodes, self._nodes, self._shared)
+        return selection.read("hidden", self._hidden[None])[0, np.argsort(selection.order)]
 
     def backward(self, loss: Tensor | None) -> None:
         """Backpropagate its own loss together with what later segments left."""
@@ -206,71 +145,23 @@ class Segment:
             torch.autograd.backward([root for root, _ in roots], [slope for _, slope in roots])
 
 
-def _attention(
-    query: Tensor,
-    sources: dict[Any, Tensor],
-    gather_index: _GatherIndex,
-    mask: Tensor,
-    kernel: Kernel,
-) -> Tensor:
-    sinks = None if kernel.sinks is None else kernel.sinks.view(*query.shape[:2], 1, 1)
-
-    def by_scores(query: Tensor, *own: Tensor) -> Tensor:
-        key, value = (
-            _Gather.apply(states, gather_index, name)[:, None]
-            for name, states in zip(sources, own, strict=True)
-        )
-        return kernel.by_scores(query, key, value, mask, sinks)
-
-    if not kernel.is_fused(query, query.shape[1] * query.shape[2]):
-        if torch.is_grad_enabled() and query.shape[:2].numel() * mask.numel() > _KEPT_SCORES:
-            return checkpoint(by_scores, query, *sources.values(), use_reentrant=False)
-        return by_scores(query, *sources.values())
-
-    def spread(states: Tensor) -> Tensor:
-        return states[:, None].expand(-1, query.shape[1], -1, -1)
-
-    read = {
-        name: spread(_Gather.apply(states, gather_index, name)) for name, states in sources.items()
-    }
-    key, value = read.values()
-    if not (len(gather_index.slots) and torch.is_grad_enabled()):
-        return kernel.fused(query, key, value, mask)
-    # Each block of each layer would keep a copy of the long past. The backward pass reads it anew.
-    names = {id(states): name for name, states in read.items()}
-    own = {name: states.detach() for name, states in sources.items()}
-
-    def pack(saved: Tensor) -> Any:
-        return names.get(id(saved)) or saved.detach()
-
-    def unpack(packed: Any) -> Tensor:
-        return (
-            packed
-            if isinstance(packed, Tensor)
-            else spread(gather_index.gather(packed, own[packed]))
-        )
-
-    with saved_tensors_hooks(pack, unpack):
-        return kernel.fused(query, key, value, mask)
-
-
 def _shared_nodes(tree: PackedTree, cuts: Sequence[int], read: Sequence[int] = ()) -> np.ndarray:
     """The ancestors of each segment's first node, and the ``read`` nodes with theirs."""
     wanted = np.union1d(np.asarray(read, dtype=np.int64), tree.parents[cuts[1:-1]])
     return tree.with_ancestors(wanted[wanted >= 0])
 
 
-def _forks(tree: PackedTree, passes: Sequence[np.ndarray]) -> _SharedKV:
+def _forks(tree: PackedTree, passes: Sequence[np.ndarray]) -> SharedKV:
     """For the nodes that have a child in another pass."""
     parents = np.concatenate([np.setdiff1d(tree.parents[nodes], nodes) for nodes in passes])
-    return _SharedKV(np.unique(parents[parents >= 0]))
+    return SharedKV(np.unique(parents[parents >= 0]))
 
 
 @torch.no_grad()
 def hidden_states(decoder: Decoder, tree: PackedTree, budget: int) -> Tensor:
     """The last hidden state of every node."""
     cuts = tree.cuts(budget)
-    shared = _SharedKV(_shared_nodes(tree, cuts))
+    shared = SharedKV(_shared_nodes(tree, cuts))
     forks = _forks(tree, passes := [np.arange(*ends) for ends in pairwise(cuts)])
     return torch.cat([Segment(decoder, tree, nodes, shared, forks).forward() for nodes in passes])
 
@@ -302,7 +193,7 @@ class SegmentedBackward:
         earlier = [
             nodes[nodes < cuts[h]] for nodes, h in zip(reads, self._loss_segments, strict=True)
         ]
-        self._shared = _SharedKV(_shared_nodes(tree, cuts, np.concatenate(earlier).tolist()))
+        self._shared = SharedKV(_shared_nodes(tree, cuts, np.concatenate(earlier).tolist()))
         self._missing = np.ones(len(self._shared.nodes), dtype=bool)
 
     @memory.out_of_memory_hint(memory.SHARED)

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchrl_actprm.lm.engine.attention import Kernel, Recurrence, additive_mask
+from torchrl_actprm.lm.engine.attention import Recurrence
 from torchrl_actprm.lm.engine.decoder import Decoder
-from torchrl_actprm.lm.engine.kv_buffers import KVBuffers, TokenRequest, attend_by_lane
+from torchrl_actprm.lm.engine.kernel import Kernel, Mask
+from torchrl_actprm.lm.engine.kv_buffers import KVBuffers, TokenRequest, attend_by_lane, lined_up
 
 Step = Callable[[], object]
 
@@ -75,7 +76,7 @@ class StaticDecode:
             self._replay = capture(self._step, self._store.device)
 
     def _step(self) -> None:
-        self._masks: dict[tuple[int, int], Tensor] = {}
+        self._masks: dict[tuple[int, int], Mask] = {}
         hidden = self._decoder(self, self._inputs[0], self._inputs[1])
         self._store.write("hidden", self._targets, hidden[:, None])
 
@@ -87,8 +88,7 @@ class StaticDecode:
         if window not in self._visible:
             self._visible[window] = self._visible_in(window).to(q.device)
         if (window, groups) not in self._masks:
-            mask = additive_mask(self._visible[window], q)
-            self._masks[window, groups] = mask.repeat(1, groups, 1)[:, None]
+            self._masks[window, groups] = lined_up(Mask.of(self._visible[window], q), groups)
         queries = q.unflatten(1, (self._lanes, self._width))
         return attend_by_lane(queries, keys, values, self._masks[window, groups], kernel)
 

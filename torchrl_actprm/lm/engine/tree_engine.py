@@ -16,7 +16,7 @@ from torchrl_actprm.lm.engine.cache import PrefixCache
 from torchrl_actprm.lm.engine.decoder import Decoder, StockDecoder
 from torchrl_actprm.lm.engine.llama import LlamaDecoder, is_llama_like
 from torchrl_actprm.lm.engine.pointwise import can_compile
-from torchrl_actprm.lm.engine.projection import Projection
+from torchrl_actprm.lm.engine.projection import Projection, is_frozen_linear
 from torchrl_actprm.lm.engine.recurrent import recurrent_layers
 from torchrl_actprm.lm.engine.segments import Segment, SegmentedBackward, hidden_states
 from torchrl_actprm.lm.engine.tree import PackedTree, split_groups
@@ -91,7 +91,10 @@ class TreeEngine(Learner):
         return self._caches[name]
 
     def head(self, features: Tensor) -> Tensor:
-        return self._scaled(Projection(self.model.get_output_embeddings())(features))
+        layer = self.model.get_output_embeddings()
+        if self._reader is not None and is_frozen_linear(layer) and not features.requires_grad:
+            return self._scaled(self._reader[1](features))
+        return self._scaled(Projection(layer)(features))
 
     def _scaled(self, logits: Tensor) -> Tensor:
         config = self.model.config.get_text_config()
