@@ -37,7 +37,7 @@ class UnsupportedAttentionError(Exception):
 
 class AttentionPlan(Protocol):
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> Tensor:
-        """``[heads, tokens, dim]`` in, ``[tokens, heads, dim]`` out."""
+        """The queries, keys, values and outputs are all ``[tokens, heads, dim]``."""
 
     def scan(
         self, name: Hashable, step: Recurrence, inputs: Sequence[Tensor], first: Tensor
@@ -89,7 +89,7 @@ def _attention(
         return usual(module, query, key, value, attention_mask, **kwargs)
     if kwargs.get("position_bias") is not None:
         raise UnsupportedAttentionError("its attention uses position_bias")
-    q, k, v = (states[0].to(value.dtype) for states in (query, key, value))
+    q, k, v = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
     kernel = Kernel(kwargs.get("scaling"), route.window, kwargs.get("softcap"), kwargs.get("s_aux"))
     return route.plan.attend(module, q, k, v, kernel)[None], None
 

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from torchrl_actprm.lm.engine import cpu
 
-_MANY_SCORES = 2**14  # Of one key head.
+_MANY_QUERIES = 64
 
 
 class Mask(NamedTuple):
@@ -44,29 +44,31 @@ class Kernel:
         window: how many tokens it looks back, or 0 for all.
         softcap: bounds the scores, as in Gemma 2.
         sinks: a further score for each head, whose value is 0, as in gpt-oss.
+        offset_keys: whether the keys may share a large offset, as a bias or a norm can give them.
     """
 
     scale: float | None
     window: int
     softcap: float | None = None
     sinks: Tensor | None = None
+    offset_keys: bool = True
 
     @property
     def is_plain(self) -> bool:
         return self.softcap is None and self.sinks is None
 
-    def is_fused(self, q: Tensor, scores: int) -> bool:
-        """Whether SDPA serves so many scores a key head. In bf16, a CPU's products are faster."""
+    def is_fused(self, q: Tensor, queries: int) -> bool:
+        """Whether SDPA serves so many queries a key head. In bf16, a CPU's products are faster."""
         is_halved = q.is_cpu and q.dtype == torch.bfloat16 and cpu.is_fast_in_bf16()
-        return self.is_plain and (not is_halved or scores < _MANY_SCORES)
+        return self.is_plain and (not is_halved or queries < _MANY_QUERIES)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, sinks: Tensor | None) -> Tensor:
         """Attend with ``[batch, heads, queries, dim]``. Keys and values may have one head for all.
 
         ``sinks`` are this kernel's, shaped like the scores of one key.
         """
-        if not self.is_fused(q, q.shape[1:3].numel() // k.shape[1] * k.shape[2]):
-            return _ByProducts.apply(q, k, v, sinks, mask, self)
+        if not self.is_fused(q, q.shape[1] // k.shape[1] * q.shape[2]):
+            return _ByProducts.apply(q, k.flatten(0, 1), v.flatten(0, 1), sinks, mask, self)
         if k.shape[1] != q.shape[1]:
             k, v = (states.expand(-1, q.shape[1], -1, -1) for states in (k, v))
         return scaled_dot_product_attention(q, k, v, mask.bias, scale=self.scale)
@@ -74,14 +76,14 @@ class Kernel:
 
 def _lined_up(rows: Tensor, k: Tensor) -> Tensor:
     """The query heads that share a key head, as further queries of it."""
-    return rows.reshape(*k.shape[:2], -1, rows.shape[-1])
+    return rows.reshape(len(k), -1, rows.shape[-1])
 
 
 def _weights(
     q: Tensor, k: Tensor, sinks: Tensor | None, mask: Mask, kernel: Kernel
 ) -> tuple[Tensor, Tensor | None]:
     """The attention weights of scaled queries, and the slope of any soft cap."""
-    scores, slope = (_lined_up(q, k) @ k.mT).view(*q.shape[:3], -1), None
+    scores, slope = _lined_up(q, k).bmm(k.mT).view(*q.shape[:3], -1), None
     if kernel.softcap is not None:
         slope = 1 - scores.div_(kernel.softcap).tanh_().square()
         scores *= kernel.softcap
@@ -94,11 +96,14 @@ def _weights(
 
 def _centred(k: Tensor, kernel: Kernel) -> Tensor:
     """A shift of all the keys changes no weight, and small scores lose less to rounding."""
-    return k - k[:, :, :1] if kernel.is_plain else k
+    return k - k[:, :1] if kernel.offset_keys and kernel.is_plain else k
 
 
 class _ByProducts(torch.autograd.Function):
-    """It works on the scores in place, keeps none, and computes them again in the backward pass."""
+    """It works on the scores in place, keeps none, and computes them again in the backward pass.
+
+    The keys and values are ``[batch * their heads, keys, dim]``.
+    """
 
     @staticmethod
     def forward(
@@ -108,7 +113,7 @@ class _ByProducts(torch.autograd.Function):
         ctx.save_for_backward(q := q.mul(ctx.scale).contiguous(), k, v, sinks)
         ctx.mask, ctx.kernel = mask, kernel
         weights, _ = _weights(q, _centred(k, kernel), sinks, mask, kernel)
-        return (_lined_up(weights, k) @ v).view(*q.shape[:3], -1)
+        return _lined_up(weights, k).bmm(v).view(*q.shape[:3], -1)
 
     @staticmethod
     @once_differentiable

@@ -4,9 +4,11 @@ Each layer has one ``[lanes, heads, slots, dim]`` buffer of keys and one of valu
 prompt and then all of its branches, so lanes attend in a batch and a branch is only a mask.
 """
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -140,14 +142,22 @@ def lined_up(mask: Mask, groups: int) -> Mask:
 
 
 def attend_by_lane(q: Tensor, keys: Tensor, values: Tensor, mask: Mask, kernel: Kernel) -> Tensor:
-    """Queries of ``[heads, lanes, width, dim]`` in, and ``[lanes * width, heads, dim]`` out."""
-    heads, lanes, width, _ = q.shape
+    """The queries and the outputs are ``[lanes * width, heads, dim]``."""
+    lanes, width, heads = len(keys), len(q) // len(keys), q.shape[1]
     # The query heads that share a key head line up as further queries of it.
     shape = keys.shape[1], heads // keys.shape[1] * width
     sinks = kernel.sinks
     sinks = sinks if sinks is None else sinks[:, None].expand(-1, width).reshape(*shape, 1)
-    output = kernel(q.transpose(0, 1).reshape(lanes, *shape, -1), keys, values, mask, sinks)
+    q = q.view(lanes, width, heads, -1).transpose(1, 2).reshape(lanes, *shape, -1)
+    output = kernel(q, keys, values, mask, sinks)
     return output.reshape(lanes, heads, width, -1).transpose(1, 2).flatten(0, 1)
+
+
+def _picker(rows: Sequence[int] | np.ndarray, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """A function that takes these rows of a tensor, with no copy if they are neighbours."""
+    if (np.diff(rows) == 1).all():
+        return itemgetter(slice(int(rows[0]), int(rows[-1]) + 1))
+    return partial(torch.index_select, dim=0, index=torch.as_tensor(rows, device=device))
 
 
 class DecodeBatch:
@@ -161,12 +171,12 @@ class DecodeBatch:
         device = lanes.device
         self._targets = lanes.index([place for request in requests for place in request.places])
         sources = [index for index, request in enumerate(requests) for _ in request.places]
-        self._sources = torch.tensor(sources, device=device)
+        self._sources = _picker(sources, device)
         self._blocks = _blocks(requests, device)
         for block in self._blocks:
             block.reach = bucketed(block.reach, device)
         self._masks: dict[tuple[int, int], list[Mask]] = {}
-        self._queries: list[Tensor] = []
+        self._queries: list[Callable[[Tensor], Tensor]] = []
         outputs, offset = np.zeros(rows, dtype=np.int64), 0
         for block in self._blocks:
             grid = np.zeros((block.lanes.stop - block.lanes.start, block.width), dtype=np.int64)
@@ -174,9 +184,9 @@ class DecodeBatch:
                 line = lane - block.lanes.start
                 grid[line, : len(row)] = row
                 outputs[row] = offset + line * block.width + np.arange(len(row))
-            self._queries.append(torch.from_numpy(grid).to(device))
+            self._queries.append(_picker(grid.ravel(), device))
             offset += grid.size
-        self._outputs = torch.from_numpy(outputs).to(device)
+        self._outputs = _picker(outputs, device)
 
     def carry_states(self, states: RecurrentStates, wanted: Collection[int]) -> None:
         """For a model with recurrent layers: go on from ``states``, and add the ``wanted`` ones."""
@@ -198,7 +208,7 @@ class DecodeBatch:
 
     def store(self, name: Hashable, values: Tensor) -> Tensor:
         """Write ``[requests, heads, dim]`` values to their places, and return the buffer."""
-        return self._lanes.write(name, self._targets, values.index_select(0, self._sources))
+        return self._lanes.write(name, self._targets, self._sources(values))
 
     def _mask(self, block: _Block, window: int, groups: int, like: Tensor) -> Mask:
         lanes = block.lanes
@@ -210,14 +220,14 @@ class DecodeBatch:
         return lined_up(Mask.of(visible, like), groups)
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> Tensor:
-        keys = self.store((layer, "keys"), k.transpose(0, 1))
-        values = self.store((layer, "values"), v.transpose(0, 1))
-        window, groups = kernel.window, len(q) // len(k)
+        keys = self.store((layer, "keys"), k)
+        values = self.store((layer, "values"), v)
+        window, groups = kernel.window, q.shape[1] // k.shape[1]
         if (window, groups) not in self._masks:
             self._masks[window, groups] = [self._mask(b, window, groups, q) for b in self._blocks]
         outputs = []
         masks = self._masks[window, groups]
-        for block, grid, mask in zip(self._blocks, self._queries, masks, strict=True):
+        for block, pick, mask in zip(self._blocks, self._queries, masks, strict=True):
             seen = (block.lanes, slice(None), slice(block.reach))
-            outputs.append(attend_by_lane(q[:, grid], keys[seen], values[seen], mask, kernel))
-        return torch.cat(outputs).index_select(0, self._outputs)
+            outputs.append(attend_by_lane(pick(q), keys[seen], values[seen], mask, kernel))
+        return self._outputs(torch.cat(outputs) if outputs[1:] else outputs[0])

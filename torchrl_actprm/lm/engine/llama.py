@@ -47,7 +47,8 @@ class _Layer:
         kinds = getattr(config, "layer_types", None) or ()
         slides = "sliding_attention" in kinds[attention.layer_idx : attention.layer_idx + 1]
         window = config.sliding_window if slides or config.model_type == "mistral" else None
-        self._kernel = Kernel(attention.scaling, window or 0)
+        offset = attention.k_proj.bias is not None or self._head_norm is not None
+        self._kernel = Kernel(attention.scaling, window or 0, offset_keys=offset)
 
     def __call__(
         self,
@@ -60,12 +61,11 @@ class _Layer:
     ) -> tuple[Tensor, Tensor]:
         (queries, keys), epsilon = self._heads, self._epsilon
         heads = self._qkv(normed).view(len(normed), queries + 2 * keys, 2, -1)
-        qk, v = heads.split([queries + keys, keys], 1)
+        qk, v = heads.split_with_sizes((queries + keys, keys), 1)
         if getattr(self._attention, "use_rope", True):
             qk = parts.rotate(qk, *angles, self._head_norm, epsilon)
-        q, k = qk.flatten(2).transpose(0, 1).split(self._heads)
-        v = v.flatten(2).transpose(0, 1)
-        mixed = plan.attend(self._attention, q, k, v, self._kernel).flatten(1)
+        q, k = qk.flatten(2).split_with_sizes(self._heads, 1)
+        mixed = plan.attend(self._attention, q, k, v.flatten(2), self._kernel).flatten(1)
         if read is not None:
             stream, mixed, parts = stream[read], mixed[read], pointwise.EAGER
         add, (middle, last) = parts.add_and_norm, self._norms

@@ -28,19 +28,21 @@ def log_distribution(logits: Tensor, sampling: Sampling, allowed: Sequence[Token
         sampling: what shapes all of them.
         allowed: for each row, the only tokens that it can draw. An empty entry allows any.
     """
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32), copy=True)
     if any(allowed):
         is_barred = np.zeros(logits.shape, dtype=bool)
         for row, tokens in zip(is_barred, allowed, strict=True):
             row[:], row[list(tokens)] = bool(tokens), False
-        logits = logits.masked_fill(torch.from_numpy(is_barred).to(logits.device), -torch.inf)
+        logits.masked_fill_(torch.from_numpy(is_barred).to(logits.device), -torch.inf)
     if sampling.banned:
         banned = torch.tensor(sampling.banned, device=logits.device)
-        logits = logits.index_fill(-1, banned, -torch.inf)
+        logits.index_fill_(-1, banned, -torch.inf)
     if sampling.temperature == 0:
         best = logits.argmax(-1, keepdim=True)
         return torch.full_like(logits, -torch.inf).scatter(-1, best, 0.0)
-    return (logits if sampling.temperature == 1 else logits / sampling.temperature).log_softmax(-1)
+    if sampling.temperature != 1:
+        logits /= sampling.temperature
+    return torch.log_softmax(logits, -1, out=None if logits.requires_grad else logits)
 
 
 def draw(log_probs: Tensor, generators: Sequence[np.random.Generator]) -> Tensor:

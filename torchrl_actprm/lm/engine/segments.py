@@ -102,7 +102,7 @@ class Segment:
         return outputs
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> Tensor:
-        window = kernel.window
+        window, (q, k, v) = kernel.window, (states.transpose(0, 1) for states in (q, k, v))
         if window not in self._blocks:
             starts = range(0, len(self._rows), self._size)
             blocks = (self._rows[start : start + self._size] for start in starts)

@@ -82,15 +82,14 @@ class StaticDecode:
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> Tensor:
         store = partial(self._store.write, index=self._targets)
-        keys = store((layer, "keys"), values=k.transpose(0, 1))[: self._lanes, :, : self.reach]
-        values = store((layer, "values"), values=v.transpose(0, 1))[: self._lanes, :, : self.reach]
-        window, groups = kernel.window, len(q) // len(k)
+        keys = store((layer, "keys"), values=k)[: self._lanes, :, : self.reach]
+        values = store((layer, "values"), values=v)[: self._lanes, :, : self.reach]
+        window, groups = kernel.window, q.shape[1] // k.shape[1]
         if window not in self._visible:
             self._visible[window] = self._visible_in(window).to(q.device)
         if (window, groups) not in self._masks:
             self._masks[window, groups] = lined_up(Mask.of(self._visible[window], q), groups)
-        queries = q.unflatten(1, (self._lanes, self._width))
-        return attend_by_lane(queries, keys, values, self._masks[window, groups], kernel)
+        return attend_by_lane(q, keys, values, self._masks[window, groups], kernel)
 
     def scan(
         self, name: Hashable, step: Recurrence, inputs: Sequence[Tensor], first: Tensor
