@@ -32,7 +32,8 @@ def main() -> None:
     start = time.perf_counter()
     from torchrl_actprm import cli
     from torchrl_actprm.lm import model
-    from torchrl_actprm.lm.engine import llama, projection, sampling, segments
+    from torchrl_actprm.lm.engine import llama, projection, segments
+    from torchrl_actprm.lm.sampling import local
 
     for name, owner, attribute in [
         ("training, forward", segments.Segment, "forward"),
@@ -40,7 +41,7 @@ def main() -> None:
         ("training, backward", segments.Segment, "backward"),
         ("logits", projection.Projection, "__call__"),
         ("logits", model, "score_spans"),
-        ("logits", sampling, "log_distribution"),
+        ("logits", local, "log_distribution"),
     ]:
         setattr(owner, attribute, timed(name, getattr(owner, attribute)))
     try:

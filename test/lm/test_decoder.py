@@ -2,17 +2,27 @@
 
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 
 import small_runs
 import tiny
 from oracles import check_packed, check_swept, expected, weighted
 from torchrl_actprm import ActPRMWarning
 from torchrl_actprm.lm import LanguageModel, Span, loaded
-from torchrl_actprm.lm.engine import cpu, kernel, llama, pointwise, support
+from torchrl_actprm.lm.engine import (
+    cpu,
+    kernel,
+    kv_buffers,
+    llama,
+    pointwise,
+    projection,
+    segments,
+    support,
+)
 from torchrl_actprm.lm.engine.decoder import StockDecoder
 
 TRUNK = tuple(range(3, 43))
@@ -125,9 +135,63 @@ def test_onednn_with_a_packed_and_merged_copy_for_sampling(make, monkeypatch):
     assert packed == {True, False}
 
 
-def test_attention_by_plain_products(monkeypatch):
+def test_a_bf16_merge_is_right_on_average_where_rounding_would_lose_it(monkeypatch):
+    monkeypatch.setitem(projection._MERGED_AT_ONCE, "cpu", 50_000)
+    weight = torch.tensor([1.5, -1.5]).repeat(600, 250).bfloat16()
+    down, up = torch.ones(500, 1), torch.tensor([[2**-10, -(2**-9), 0]]).repeat(1, 200)
+    assert torch.equal((weight + up.T).bfloat16(), weight)
+    added = (found := projection.merged(weight, down, up)).float() - weight.float()
+    assert torch.equal(found, projection.merged(weight, down, up))
+    assert set(added.abs().unique().tolist()) == {0, 2**-7}
+    assert not added[2::3].any()
+    means = added.view(200, 3, 250, 2).mean((0, 2))
+    torch.testing.assert_close(means, up.T[:3].expand(3, 2), rtol=0.05, atol=0)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_small_adapter_shows_in_a_copy_for_sampling_in_bf16(autocast):
+    torch.manual_seed(0)
+    base = torch.nn.Linear(
+        512, 512, bias=False, dtype=torch.float32 if autocast else torch.bfloat16
+    )
+    base.weight.data.copy_(torch.tensor([1.5, -1.5]).repeat(512, 256))  # Each row sums to 0.
+    adapted = get_peft_model(torch.nn.Sequential(base), LoraConfig(r=1, target_modules=["0"]))
+    layer, x = adapted.base_model.model[0], torch.ones(1, 512, dtype=base.weight.dtype)
+    layer.lora_A.default.weight.data.fill_(2**-13)
+    layer.lora_B.default.weight.data.fill_(1)
+    with torch.no_grad(), torch.autocast("cpu", enabled=autocast):
+        found = projection.Projection(layer, packed=True)(x)
+    assert found.float().mean().item() == pytest.approx(512 * 8 * 2**-13, rel=0.1)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "mistral"])
+def test_attention_by_plain_products(family, monkeypatch):
     monkeypatch.setattr(kernel.Kernel, "is_fused", lambda *_: False)
-    check(load(model("qwen2")))
+    check(load(model(family)))
+
+
+@pytest.mark.parametrize("softcap", [None, 1.5])
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_the_gradient_of_plain_products(softcap, has_sinks, monkeypatch):
+    monkeypatch.setattr(kernel.Kernel, "is_fused", lambda *_: False)
+    torch.manual_seed(0)
+    shapes = (2, 3, 4, 2), (2, 1, 6, 2), (2, 1, 6, 3), (2, 3, 1, 1)
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    mask = kernel.Mask.of(np.tri(4, 6, 2, dtype=bool), inputs[0])
+    assert mask.prefix == 3
+
+    def attend(q, k, v, sinks):
+        sinks = sinks if has_sinks else None
+        return kernel.Kernel(0.7, 0, softcap, sinks)(q, k, v, mask, sinks)
+
+    assert torch.autograd.gradcheck(attend, inputs)
+
+
+def test_dummy_rows_and_several_blocks_change_nothing(monkeypatch):
+    monkeypatch.setattr(llama.LlamaDecoder, "rows", lambda _, tokens: -(-tokens // 7) * 7)
+    monkeypatch.setitem(segments._BLOCK, "cpu", 5)
+    monkeypatch.setitem(kv_buffers._QUERY_BLOCK, "cpu", 5)
+    check(load(model("qwen3")))
 
 
 def test_an_offset_that_all_keys_share_costs_no_precision_in_bf16(monkeypatch):

@@ -23,7 +23,7 @@ from torchrl_actprm.lm.engine.static import StaticDecode
 from torchrl_actprm.lm.spans import TokenCount
 
 _NEAR_THE_END = 8  # A prompt ends in a few tokens that the next one may lack.
-_TOKENS_A_PASS = {"cpu": 512, "cuda": 4096}
+_TOKENS_A_PASS = {"cpu": 1024, "cuda": 4096}
 _STEPS_A_SHAPE = 32
 
 

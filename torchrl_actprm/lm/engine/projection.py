@@ -78,6 +78,13 @@ def _thin_matrices(layers: Sequence[Any]) -> tuple[Tensor, Tensor] | None:
     return torch.cat(downs).T, torch.block_diag(*ups).T
 
 
+def _can_merge(weight: Tensor) -> bool:
+    """Autocast would round a merged fp32 weight to the nearest."""
+    kind = weight.device.type
+    is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return weight.dtype in (torch.float32, torch.bfloat16) and not is_cast
+
+
 def merged(weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
     """``weight + (down @ up).T``, in fp32 or bf16 as the weight is.
 
@@ -134,7 +141,7 @@ class Projection:
                 return
             self._bias = _joined([base.bias for base in self._bases])
         self._weight = _joined([base.weight for base in self._bases])
-        if packed and self._adapter and self._weight.dtype in (torch.float32, torch.bfloat16):
+        if packed and self._adapter and _can_merge(self._weight):
             self._weight, self._adapter = merged(self._weight, *self._adapter), None
         if packed and cpu.has_packed_layout(self._weight):
             self._weight = cpu.packed(self._weight)
