@@ -11,6 +11,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from multiprocessing import get_context
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +101,8 @@ def measure(options: argparse.Namespace) -> Result:
     rate = _alone("limit.matrix_rate", options)
     ours = _alone("ours.agent" if acts else "ours.iteration", options, None)
     runs = {"ours": ours} | {n: _alone(f"baselines.{n}", options, ours) for n in options.against}
+    # A rate that reads too low, as it can on a shared machine, would flatter us.
+    rate = max(rate, _alone("limit.matrix_rate", options), key=itemgetter("flops_per_second"))
     report: Result = {"matrix_rate": rate, "contenders": {}}
     for name, run in runs.items():
         seconds = {phase: run[phase] for phase in _PHASES if phase in run}

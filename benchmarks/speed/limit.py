@@ -18,7 +18,7 @@ def matrix_rate(options: Namespace) -> Result:
     if options.device == "cpu" and cpu.prefers_onednn() and options.precision == "fp32":
         kernels["oneDNN"] = cpu.product
     rates = dict.fromkeys(kernels, 0.0)
-    for name, kernel in [*kernels.items()] * 64:  # Neighbours on the machine can slow many.
+    for name, kernel in [*kernels.items()] * 64:
         start = now()
         kernel(x, x)
         rates[name] = max(rates[name], 2 * size**3 / (now() - start))

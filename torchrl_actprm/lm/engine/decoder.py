@@ -3,8 +3,6 @@
 It holds the weights as they were when it was made, so one serves a pass or a cache, and no longer.
 """
 
-import ctypes
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -17,13 +15,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from torchrl_actprm.lm.engine import heap
 from torchrl_actprm.lm.engine.attention import AttentionPlan, using_plan
 from torchrl_actprm.lm.engine.projection import Projection, has_plain_lora, is_frozen_linear
 from torchrl_actprm.lm.engine.recurrent import planned_forwards
 
 Forward = Callable[..., Any]
 Setting = Callable[[], AbstractContextManager[None]]
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class Decoder(Protocol):
@@ -46,8 +44,7 @@ def recomputed(
     def run(*args: Any, **kwargs: Any) -> Any:
         # The graph's small nodes lie scattered between the last layer's freed activations. So glibc
         # can neither merge nor reuse those, and the process would grow as if they had been kept.
-        if _malloc_trim is not None and device.type == "cpu":
-            _malloc_trim(0)
+        heap.release(device)
         with setting():
             return forward(*args, **kwargs)
 

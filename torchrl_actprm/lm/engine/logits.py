@@ -18,6 +18,7 @@ from torchrl_actprm.lm.spans import Sampling, Scores, Span
 Head = Callable[[Tensor], Tensor]
 _LOGITS_A_CHUNK = {"cpu": 6 * 2**20, "cuda": 2**26}
 _LOGITS_KEPT = 2**26
+_PIECES = 8  # Of a linearised chunk. Only one at a time is widened to fp32.
 
 
 def log_distribution(logits: Tensor, sampling: Sampling, allowed: Sequence[Tokens] = ()) -> Tensor:
@@ -28,7 +29,8 @@ def log_distribution(logits: Tensor, sampling: Sampling, allowed: Sequence[Token
         sampling: what shapes all of them.
         allowed: for each row, the only tokens that it can draw. An empty entry allows any.
     """
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32), copy=True)
+    dtype = torch.promote_types(logits.dtype, torch.float32)
+    logits = logits.to(dtype, copy=True, memory_format=torch.contiguous_format)
     if any(allowed):
         is_barred = np.zeros(logits.shape, dtype=bool)
         for row, tokens in zip(is_barred, allowed, strict=True):
@@ -106,13 +108,16 @@ def _linearised(
     """Log-probs through a frozen head, whose graph holds their slopes in place of the logits."""
     logits = head(leaf := features.detach().requires_grad_())
     own_targets = targets.new_empty(len(leaf)).index_put_((rows,), targets)  # One a row, here.
-    own = torch.arange(len(leaf), device=rows.device), own_targets
-    log_probs = log_distribution(logits.detach(), sampling, allowed)
-    scores, errors = log_probs[own], log_probs.exp_()
-    errors[own] -= 1
-    (slopes,) = torch.autograd.grad(logits, leaf, errors.to(logits.dtype))
+    scores, errors, size = [], torch.empty_like(logits), -(-len(leaf) // _PIECES)
+    for piece in (slice(start, start + size) for start in range(0, len(leaf), size)):
+        log_probs = log_distribution(logits.detach()[piece], sampling, allowed[piece])
+        own = torch.arange(len(log_probs), device=rows.device), own_targets[piece]
+        scores.append(log_probs[own])
+        log_probs.exp_()[own] -= 1
+        errors[piece] = log_probs
+    (slopes,) = torch.autograd.grad(logits, leaf, errors)
     slopes /= -(sampling.temperature or math.inf)
-    return (scores + ((features - leaf.detach()) * slopes).sum(-1))[rows, None]
+    return (torch.cat(scores) + ((features - leaf.detach()) * slopes).sum(-1))[rows, None]
 
 
 def score_spans(
@@ -143,7 +148,7 @@ def score_spans(
     numbers = {tokens: number for number, tokens in enumerate(dict.fromkeys(allowed))}
     # Targets share their logits if they have the same row and the same allowed tokens.
     places = all_rows * len(numbers) + np.array([numbers[tokens] for tokens in allowed])
-    size = max(1, _LOGITS_A_CHUNK.get(features.device.type, _LOGITS_A_CHUNK["cuda"]) // vocab_size)
+    most = _LOGITS_A_CHUNK.get(features.device.type, _LOGITS_A_CHUNK["cuda"])
     other_rows = np.concatenate(passes[-1].rows)
     to_device = partial(torch.as_tensor, device=features.device)
     parts, order = [], []
@@ -153,6 +158,7 @@ def score_spans(
         keys = places[members] * vocab_size + (targets[members] if linear else 0)
         _, first, row_of = np.unique(keys, return_index=True, return_inverse=True)
         distinct = members[first]
+        size = max(1, most // vocab_size) * (2 if linear and features.itemsize == 2 else 1)
         score = partial(_chunk_scores, heads=heads, sampling=sampling, entropy=entropy)
         if linear:
             score = partial(_linearised, head=heads[0], sampling=sampling)

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from torchrl_actprm.data.reply import Tokens
+from torchrl_actprm.lm.engine import heap
 from torchrl_actprm.lm.engine.base import DecodeSteps, Features, Learner
 from torchrl_actprm.lm.engine.cache import PrefixCache
 from torchrl_actprm.lm.engine.decoder import Decoder, StockDecoder
@@ -134,7 +135,8 @@ class TreeEngine(Learner):
             def loss_of_part(members: list[int], own: Features, part: list[int] = part) -> Tensor:
                 return loss([part[member] for member in members], own)
 
-            self._backward([groups[i] for i in part], loss_of_part, tokens, budget, precision)
+            with heap.kept(self.model.device):
+                self._backward([groups[i] for i in part], loss_of_part, tokens, budget, precision)
 
     def _backward(
         self,
