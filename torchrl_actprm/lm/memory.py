@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -23,6 +23,11 @@ _FEWEST_TREE_TOKENS = 128
 _CACHE_SHARE, _SHARED_SHARE, _SEGMENT_SHARE = 0.42, 0.28, 0.22
 _COPY_SHARE = 0.12  # It lives as long as the caches.
 _OPTIMIZER_COPIES = 3  # A trained weight's gradient, and Adam's two moments.
+
+
+def size_on(device: torch.device, sizes: Mapping[str, int]) -> int:
+    """The size for this type of device. One that has none of its own takes CUDA's."""
+    return sizes.get(device.type, sizes["cuda"])
 
 
 def capacity(device: torch.device, loaded: int) -> int | None:
@@ -137,7 +142,7 @@ class MemoryBudget:
     @property
     def tree_tokens(self) -> int:
         """The tokens in a segment of a training tree."""
-        tokens = _TREE_TOKENS.get(self.device.type, _TREE_TOKENS["cuda"])
+        tokens = size_on(self.device, _TREE_TOKENS)
         fitting = self._tokens(_SEGMENT_SHARE, self.costs.trained)
         while fitting is not None and tokens > max(fitting, _FEWEST_TREE_TOKENS):
             tokens //= 2

@@ -21,6 +21,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from torchrl_actprm.lm.engine.kernel import Kernel
+from torchrl_actprm.lm.memory import size_on
 
 IMPLEMENTATION = "actprm_tree"
 EAGER_IMPLEMENTATION = "actprm_tree_scores"  # For models whose attention SDPA cannot compute.
@@ -102,7 +103,7 @@ AttentionMaskInterface.register(EAGER_IMPLEMENTATION, partial(_mask, eager_mask)
 
 def bucketed(keys: int, device: torch.device) -> int:
     """A number of keys, rounded up so that the kernels see few and well-aligned shapes."""
-    size = _KEY_BUCKET.get(device.type, _KEY_BUCKET["cuda"])
+    size = size_on(device, _KEY_BUCKET)
     return -(-keys // size) * size
 
 

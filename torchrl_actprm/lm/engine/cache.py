@@ -20,6 +20,7 @@ from torchrl_actprm.lm.engine.chains import ROOT, RecurrentStates
 from torchrl_actprm.lm.engine.decoder import Decoder
 from torchrl_actprm.lm.engine.kv_buffers import CacheSlot, DecodeBatch, KVBuffers, TokenRequest
 from torchrl_actprm.lm.engine.static import StaticDecode
+from torchrl_actprm.lm.memory import size_on
 from torchrl_actprm.lm.spans import TokenCount
 
 _NEAR_THE_END = 8  # A prompt ends in a few tokens that the next one may lack.
@@ -216,7 +217,7 @@ class PrefixCache:
 
     def _compute(self, requests: Sequence[TokenRequest], forks: Collection[int]) -> None:
         """Parents come before their children, so the requests can be batched in any sizes."""
-        size = _TOKENS_A_PASS.get(self._store.device.type, _TOKENS_A_PASS["cuda"])
+        size = size_on(self.device, _TOKENS_A_PASS)
         for start in range(0, len(requests), size):
             part = requests[start : start + size]
             step = DecodeBatch(self._store, part, rows := self._decoder.rows(len(part)))

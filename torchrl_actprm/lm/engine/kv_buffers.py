@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torchrl_actprm.lm.engine.attention import Recurrence, bucketed
 from torchrl_actprm.lm.engine.chains import Chains, RecurrentStates
 from torchrl_actprm.lm.engine.kernel import Kernel, Mask
+from torchrl_actprm.lm.memory import size_on
 
 CacheSlot = tuple[int, int]  # A lane and a slot.
 _QUERY_BLOCK = {"cpu": 128, "cuda": 256}
@@ -122,7 +123,7 @@ class _Block:
 
 
 def _blocks(requests: Sequence[TokenRequest], device: torch.device) -> list[_Block]:
-    size, call_cost = (by.get(device.type, by["cuda"]) for by in (_QUERY_BLOCK, _CALL_COST))
+    size, call_cost = size_on(device, _QUERY_BLOCK), size_on(device, _CALL_COST)
     blocks: list[_Block] = []
     order = sorted(range(len(requests)), key=lambda index: requests[index].lane)
     for lane, members in groupby(order, key=lambda index: requests[index].lane):

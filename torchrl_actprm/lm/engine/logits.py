@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torchrl_actprm.data.reply import Tokens
 from torchrl_actprm.lm.engine.base import Features, Learner
+from torchrl_actprm.lm.memory import size_on
 from torchrl_actprm.lm.spans import Sampling, Scores, Span
 
 Head = Callable[[Tensor], Tensor]
@@ -148,7 +149,7 @@ def score_spans(
     numbers = {tokens: number for number, tokens in enumerate(dict.fromkeys(allowed))}
     # Targets share their logits if they have the same row and the same allowed tokens.
     places = all_rows * len(numbers) + np.array([numbers[tokens] for tokens in allowed])
-    most = _LOGITS_A_CHUNK.get(features.device.type, _LOGITS_A_CHUNK["cuda"])
+    most = size_on(features.device, _LOGITS_A_CHUNK)
     other_rows = np.concatenate(passes[-1].rows)
     to_device = partial(torch.as_tensor, device=features.device)
     parts, order = [], []

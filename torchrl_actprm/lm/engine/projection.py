@@ -17,6 +17,7 @@ from torch.nn.functional import linear
 from transformers.utils import output_capturing
 
 from torchrl_actprm.lm.engine import cpu
+from torchrl_actprm.lm.memory import size_on
 
 _MERGED_AT_ONCE = {"cpu": 2**18, "cuda": 2**25}  # Weights.
 
@@ -96,7 +97,7 @@ def merged(weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
         return weight.addmm(up.T.float(), down.T.float())
     dice = np.random.default_rng(0).integers(2**16, size=sum(weight.shape), dtype=np.int32)
     rows, columns = torch.from_numpy(dice).to(weight.device).split(weight.shape)
-    size = -(-_MERGED_AT_ONCE.get(weight.device.type, _MERGED_AT_ONCE["cuda"]) // len(columns))
+    size = -(-size_on(weight.device, _MERGED_AT_ONCE) // len(columns))
     result = torch.empty_like(weight)
     for part in (slice(start, start + size) for start in range(0, len(rows), size)):
         bits = weight[part].float().addmm_(up.T[part].float(), down.T.float()).view(torch.int32)

@@ -49,7 +49,7 @@ class Segment:
         _, own, slots = np.intersect1d(nodes, self._shared.nodes, return_indices=True)
         self._shared_nodes, self._slots = self._tensor(own), self._tensor(slots)
         self._rows = np.pad(nodes, (0, decoder.rows(len(nodes)) - len(nodes)), mode="edge")
-        self._size = _BLOCK.get(decoder.device.type, _BLOCK["cuda"])
+        self._size = memory.size_on(decoder.device, _BLOCK)
         self._blocks: dict[int, list[tuple[Selection, Mask]]] = {}
         self._pending_gradients: list[tuple[Tensor, Tensor]] = []
 
